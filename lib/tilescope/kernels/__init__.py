@@ -1,0 +1,1 @@
+"""The only door to C: each function validates its arguments, then calls."""

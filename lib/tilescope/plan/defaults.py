@@ -1,0 +1,62 @@
+"""The default schedule of the C kernels: a cheap rule.
+
+Whatever changes the order of summation (tile_q, tile_kv, the split, tile_k) is taken from a sequence's or
+a weight's own shape. Only what cannot change a bit (task_heads, tile_n, order) looks at batch and threads.
+"""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from tilescope.plan.tiling import UNBOUNDED, Ints, ceil_div, round_up
+from tilescope.spec.problem import Attention, Matmul, Problem
+from tilescope.spec.schedule import Schedule
+
+_TASKS_PER_THREAD = 4  # enough that the last task leaves little idle time
+_MIN_SPLIT = 512  # keys; below this, loading Q and merging cost more than a few percent
+_SPLITS_PER_SEQUENCE = 16
+_TILE_FLOATS = 1 << 16  # a query tile's Q and output stay in half of a 512 KiB L2
+
+
+def available_threads() -> int:
+    """The cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def automatic_split(q_tiles: Any, keys: Any, kv_heads: Any) -> Ints:
+    """Keys in a split, for sequences of `q_tiles` query tiles that each see up to `keys` keys."""
+    wanted = ceil_div(keys * q_tiles, _SPLITS_PER_SEQUENCE)
+    split = round_up(np.maximum(wanted, _MIN_SPLIT), _MIN_SPLIT)
+    return np.where((split >= keys) | (q_tiles * kv_heads > 2 * _SPLITS_PER_SEQUENCE), UNBOUNDED, split)
+
+
+def cpu_schedule(problem: Problem, threads: int | None = None) -> Schedule:
+    """split_kv stays open: each sequence gets its own, from `automatic_split`."""
+    wanted_tasks = _TASKS_PER_THREAD * (threads or available_threads())
+    if isinstance(problem, Attention):
+        return _attention(problem, wanted_tasks)
+    if isinstance(problem, Matmul):
+        return _matmul(problem, wanted_tasks)
+    return Schedule(tile_m=max(1, min(problem.rows, (1 << 15) // problem.width)), tile_n=problem.width)
+
+
+def _attention(problem: Attention, wanted_tasks: int) -> Schedule:
+    tile_q = min(256, max(16, _TILE_FLOATS // (problem.head_dim + problem.value_dim) // 16 * 16 + 16))
+    task_heads = 1
+    if problem.kv_heads > 1 and int(problem.q_lens.max()) * problem.group <= 16:
+        # In decode, a task that covers several heads reads longer stretches of each page.
+        seen = np.minimum(problem.kv_lens, problem.window or UNBOUNDED)
+        splits = int(np.minimum(ceil_div(seen, _MIN_SPLIT), _SPLITS_PER_SEQUENCE).sum())
+        parts = min(problem.kv_heads, ceil_div(wanted_tasks, max(splits, 1)))
+        task_heads = ceil_div(problem.kv_heads, max(parts, ceil_div(problem.kv_heads, 8)))
+    return Schedule(tile_q=tile_q, tile_kv=64, task_heads=task_heads, order="heads")
+
+
+def _matmul(problem: Matmul, wanted_tasks: int) -> Schedule:
+    tile_m = ceil_div(problem.m, ceil_div(problem.m, 256))
+    column_tasks = ceil_div(2 * wanted_tasks, problem.batch * ceil_div(problem.m, tile_m))
+    tile_n = min(256, round_up(ceil_div(problem.n, column_tasks), 64))
+    return Schedule(tile_m=tile_m, tile_n=tile_n, tile_k=512, split_k=0, order="columns", swizzle=1)

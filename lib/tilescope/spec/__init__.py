@@ -1,0 +1,1 @@
+"""The values that describe an experiment. Nothing here computes or allocates a tensor."""
