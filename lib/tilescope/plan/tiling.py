@@ -24,7 +24,7 @@ def round_up(total: _Count, multiple: Any) -> _Count:
 
 
 def unroll(counts: Ints) -> tuple[Ints, Ints]:
-    """Counts [2, 0, 3] -> which run each item is in, [0, 0, 2, 2, 2], and its place there, [0, 1, 0, 1, 2]."""
+    """Counts [2, 0, 3] -> the run of each item, [0, 0, 2, 2, 2], and its place there, [0, 1, 0, 1, 2]."""
     run = np.arange(len(counts)).repeat(counts)
     return run, np.arange(len(run)) - (counts.cumsum() - counts)[run]
 

@@ -34,7 +34,9 @@ class Value(BaseModel):
         try:
             super().__init__(**{name: _plain(given) for name, given in fields.items()})
         except ValidationError as error:
-            raise InputError(_describe(type(self), error.errors()[0])) from None
+            # Each member of a union reports its own failure; the one that got furthest is the meant one.
+            furthest = max(error.errors(), key=lambda found: len(found["loc"]))
+            raise InputError(_describe(type(self), furthest)) from None
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed."""
