@@ -1,0 +1,1 @@
+"""The command line and the web app. The library never imports this package."""
