@@ -56,7 +56,7 @@ class LayerKind(Value):
     alibi: AlibiForm | None = knob(None, "The form of the ALiBi bias")
     logn: int | None = knob(None, "Scores grow with the logarithm of positions past this one", ge=2)
     rope: Rope | None = knob(None, "Rotary embedding; None where positions enter otherwise, or not at all")
-    gated: bool = knob(False, "The query projection also makes a gate for each output column")
+    matmuls: tuple[tuple[str, int, int], ...] = knob((), "Name, n and k of each projection around attention")
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:

@@ -77,7 +77,7 @@ class Model(Value):
 
     def matmuls_of(self, kind: LayerKind) -> dict[str, tuple[int, int]]:
         """Projections that read the same input are fused, as serving engines do."""
-        shapes = self._attention_matmuls(kind)
+        shapes = {name: (n, k) for name, n, k in kind.matmuls}
         experts = self.experts
         if self.intermediate_size:
             shapes |= self._mlp_matmuls("", self.intermediate_size)
@@ -89,23 +89,6 @@ class Model(Value):
         if self.vocab_size:
             shapes["lm_head"] = (self.vocab_size, self.hidden_size)
         return shapes
-
-    def _attention_matmuls(self, kind: LayerKind) -> dict[str, tuple[int, int]]:
-        hidden, heads, mla = self.hidden_size, kind.heads, kind.mla
-        if mla is None:
-            queries = heads * (kind.head_dim + kind.v_dim * kind.gated)
-            keys_and_values = kind.kv_heads * (kind.head_dim + kind.v_dim)
-            return {"qkv": (queries + keys_and_values, hidden), "o": (hidden, heads * kind.v_dim)}
-        queries = heads * (mla.nope_dim + mla.rope_dim)
-        if mla.q_lora_rank:
-            shapes = {"q_down": (mla.q_lora_rank, hidden), "q_up": (queries, mla.q_lora_rank)}
-        else:
-            shapes = {"q": (queries, hidden)}
-        return shapes | {
-            "kv_down": (mla.kv_lora_rank + mla.rope_dim, hidden),
-            "kv_up": (heads * (mla.nope_dim + mla.v_dim), mla.kv_lora_rank),
-            "o": (hidden, heads * mla.v_dim),
-        }
 
     def _mlp_matmuls(self, prefix: str, inner: int) -> dict[str, tuple[int, int]]:
         first, outputs = ("gate_up", 2 * inner) if self.gated_mlp else ("up", inner)
