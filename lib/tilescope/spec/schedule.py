@@ -54,6 +54,21 @@ class Schedule(Value):
         None, "Buffers for each loaded tile; 2 is double buffering", kinds=("ascend", "gpu"), ge=1, le=16
     )
     warps: int | None = knob(None, "Warps in a thread block", kinds=("gpu",), ge=1, le=32)
+    overlap: bool | None = knob(
+        None, "One tile's softmax runs beside the next tile's matmul", ops=_ATTENTION, kinds=("gpu",)
+    )
+    producer: bool | None = knob(
+        None, "Warps of their own issue the loads", ops=("attention", "matmul"), kinds=("gpu",)
+    )
+    kernel: Literal["library", "custom"] | None = knob(
+        None,
+        "Whose kernel is priced: the vendor's, or your own (Triton, Ascend C), as it is when a tile is given",
+        ops=("attention", "matmul"),
+        kinds=("ascend", "gpu"),
+    )
+    fused: bool | None = knob(
+        None, "Runs inside the launch of the operation before it", kinds=("ascend", "gpu")
+    )
 
     c1: CubeTile | None = _ascend("Cube tile of Q.K: mL0, mL1, kL0, kL1, nL0, nL1", _ATTENTION)
     v1: VectorTile | None = _ascend("Vector tile of the softmax: rows, keys", _ATTENTION)
@@ -61,7 +76,7 @@ class Schedule(Value):
     v2: VectorTile | None = _ascend("Vector tile of the output update: rows, columns", _ATTENTION)
     l0: tuple[Extent, Extent, Extent] | None = _ascend("L0 tile: m, n, k; tile_m, n and k are L1's", _MATMUL)
     pipeline: Literal["dispatched", "skewed"] | None = _ascend(
-        "Each tile's C1, V1, C2 and V2 as separate tasks, or skewed inside one task", _ATTENTION
+        "Each tile (in attention, its C1, V1, C2 and V2) as a task of its own, or skewed in one loop"
     )
     l1_reuse: int | None = _ascend("Cube tasks merged so that a tile they share loads once", ge=1, le=1024)
     n_buffer: int | None = _ascend("Like cube tasks merged so that loads overlap arithmetic", ge=1, le=1024)

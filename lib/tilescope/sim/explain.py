@@ -1,0 +1,132 @@
+"""The sentences that explain a simulated time, and the single change to a schedule that helps most."""
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import numpy as np
+
+from tilescope.plan.buffers import format_fields
+from tilescope.plan.tiling import round_up
+from tilescope.sim.breakdown import PARTS, Breakdown
+from tilescope.sim.estimates import estimate
+from tilescope.spec.limits import MAX_TILE
+from tilescope.spec.machine import KernelName, Machine
+from tilescope.spec.problem import Attention, Matmul, Problem
+from tilescope.spec.schedule import AttentionOrder, MatmulOrder, Schedule
+
+WORTH_SAYING = 0.01  # share of the time below which a change or a difference is not reported
+_DERIVED = ("l0", "c1", "c2", "v1", "v2", "stages", "warps")  # follow the tile, unless the user set them
+_SIZES = {"tile_q": MAX_TILE, "tile_kv": MAX_TILE, "tile_m": MAX_TILE, "tile_n": MAX_TILE, "tile_k": MAX_TILE}
+_COUNTS = {
+    "stages": 16,
+    "warps": 32,
+    "swizzle": 64,
+    "task_heads": 64,
+    "l1_reuse": 64,
+    "n_buffer": 64,
+    "unroll": 64,
+}
+_SWITCHES = ("overlap", "producer", "combine_axis")
+_MAX_TILES_TRIED = 1 << 20  # query tiles in one candidate
+
+
+@dataclass(frozen=True)
+class Change:
+    field: str
+    value: Any
+    schedule: Schedule  # with the change made
+    predicted_us: float
+    saving: float  # share of the present time
+
+
+def format_us(time: float) -> str:
+    scale, unit = (1e6, "s") if time >= 1e6 else (1e3, "ms") if time >= 1e3 else (1, "us")
+    return f"{float(f'{time / scale:.3g}'):g} {unit}"
+
+
+def single_changes(
+    problem: Problem, given: Schedule, resolved: Schedule, machine: Machine, predicted_us: float
+) -> list[Change]:
+    """Each legal change of one field, the fastest first."""
+    base = resolved.model_copy(update={name: getattr(given, name) for name in _DERIVED})
+    moves = [
+        (name, value) for name, values in _options(problem, resolved, machine).items() for value in values
+    ]
+    moves = [(name, value) for name, value in moves if value != getattr(resolved, name)]
+    tried = [base.model_copy(update={name: value}) for name, value in moves]
+    times = estimate(problem, tried, machine).predicted_us
+    ranked = [place for place in np.argsort(times, kind="stable") if np.isfinite(times[place])]
+    return [
+        Change(*moves[at], tried[at], float(times[at]), 1 - float(times[at]) / predicted_us) for at in ranked
+    ]
+
+
+def _options(problem: Problem, resolved: Schedule, machine: Machine) -> dict[str, list[Any]]:
+    options: dict[str, list[Any]] = {}
+    for name, most in (_SIZES | _COUNTS).items():
+        if (size := getattr(resolved, name)) is not None and Schedule.applies(name, problem.op, machine.kind):
+            nearby = {size // 2, size * 2} | (
+                {size - 1, size + 1} if name == "stages" else {size // 4, size * 4}
+            )
+            options[name] = sorted(value for value in nearby if 1 <= value <= most)
+    options |= {name: [False, True] for name in _SWITCHES if getattr(resolved, name) is not None}
+    if isinstance(problem, Attention):
+        keys, rows = int(problem.kv_lens.max()), int(problem.q_lens.sum()) * problem.group
+        options["tile_q"] = [size for size in options["tile_q"] if rows // size <= _MAX_TILES_TRIED]
+        splits = {round_up(max(keys // parts, 1), resolved.tile_kv) for parts in (2, 4, 16, 64)}
+        options["split_kv"] = [0, *sorted(splits)] if resolved.pipeline != "dispatched" else []
+        options["order"] = list(get_args(AttentionOrder)[::3])
+    elif isinstance(problem, Matmul):
+        splits = {round_up(max(problem.k // parts, 1), resolved.tile_k) for parts in (2, 4, 8)}
+        options |= {"split_k": [0, *sorted(splits)], "order": list(get_args(MatmulOrder))}
+    if resolved.pipeline == "dispatched":
+        options["pipeline"] = ["skewed"]
+        for name in ("c1", "c2", "v1", "v2"):
+            options[name] = _scaled(getattr(resolved, name) or ())
+    return options
+
+
+def _scaled(tile: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Each axis halved and doubled. A cube tile's L0 and L1 sizes go together, and L1's also alone."""
+    axes = (
+        [(0,), (1,)]
+        if len(tile) == 2
+        else [axis for at in range(0, len(tile), 2) for axis in ((at, at + 1), (at + 1,))]
+    )
+    return [
+        tuple(max(int(size * factor), 1) if place in axis else size for place, size in enumerate(tile))
+        for axis in axes
+        for factor in (0.5, 2)
+    ]
+
+
+def describe_resource(resource: str) -> str:
+    if resource in ("main memory", "shared cache"):
+        return f"the bandwidth of {'the ' * (resource == 'shared cache')}{resource}"
+    return "arithmetic" if resource == "arithmetic" else f"the {resource} pipe"
+
+
+def explain(breakdown: Breakdown, changes: list[Change]) -> str:
+    parts, bound = breakdown.parts, breakdown.bound
+    cause = PARTS.get(bound) or describe_resource(bound)
+    detail = f"{parts.get(bound, parts['work']) / sum(parts.values()):.0%} of the time"
+    if bound == "idle":
+        detail += (
+            f", with {breakdown.tasks:,} task{'s' * (breakdown.tasks != 1)} for {breakdown.slots:,} slots"
+        )
+    advice = f"no single change to the schedule saves {WORTH_SAYING:.0%}"
+    if changes and (best := changes[0]).saving >= WORTH_SAYING:
+        change = format_fields({best.field: best.value})
+        advice = f"{change} helps most, saving {best.saving:.0%} (to {format_us(best.predicted_us)})"
+    return f"Bound by {cause} ({detail}); {advice}."
+
+
+def describe_error(machine: Machine, family: KernelName, tile_chosen: bool) -> str:
+    """`tile_chosen`: the schedule is the user's own, for attention on an accelerator."""
+    found = machine.accuracy.get(family)
+    if found is None:
+        return f"There is no measurement of this kind of kernel on {machine.name} to check this time against."
+    shapes = "held-out timings" if found.held_out else "timings that it was fitted to"
+    text = f"The model's mean error is {found.error:.0f}% on {found.rows:,} {shapes}"
+    text += f" ({found.source})." if found.source else "."
+    return text + " There is no measurement to check the effect of attention's tiles against." * tile_chosen

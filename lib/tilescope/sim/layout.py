@@ -1,0 +1,224 @@
+"""Lays out the costs of one priced problem as a timeline: tasks on cores, and their stages on pipes."""
+
+import heapq
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilescope.plan.columns import Columns
+from tilescope.plan.tiling import Ints, unroll
+from tilescope.sim.cost import Priced
+from tilescope.sim.steps import StepCosts, Walk, critical_path, reasons, step_costs, walk
+from tilescope.sim.timeline import KIND_NAMES, NONE, SLICE, Lane, Operation, Timeline
+from tilescope.sim.units import Units, first_units
+from tilescope.spec.machine import Machine
+from tilescope.spec.problem import Problem
+from tilescope.spec.schedule import Schedule
+
+_TASK_SHARE = 4  # whole tasks take at most one in this many slices
+_FEWEST_SLOTS = 4  # whose pipes share the other slices, however long their tasks are
+_MOST_SLOTS = 264  # that get lanes
+_MOST_WALKED = 25_000  # stages walked one by one; a chain like an earlier one is copied
+_Chain = tuple[tuple[int, bool, int, int], ...]  # kind, in the tail, steps and steps drawn, of each task
+
+
+def lay_out(
+    problem: Problem, schedule: Schedule, machine: Machine, priced: Priced, max_slices: int
+) -> Timeline:
+    work, pipeline = priced.work, priced.pipeline
+    slots, dealt = int(priced.full.active[0]), int(work.runs.count.sum())
+    units = first_units(problem, schedule, machine, work, max(max_slices // _TASK_SHARE, 1))
+    table, lead = units.table, float(priced.launch[0] + priced.prepare[0])
+    end = lead + float(priced.tasks[0])
+    pieces = [_chip_slices(priced)]
+    notes, stretch, width = [], 1.0, len(pipeline.pipes) + 1
+    if len(table):
+        complete = len(table) >= dealt
+        stretch = _deal(table, priced, slots, complete)
+        table.start, table.end, table.drained = table.start + lead, table.end + lead, table.drained + lead
+        critical = int(table.slot[table.drained.argmax()]) if complete else 0
+        used = np.unique(table.slot).tolist()
+        shown = list(dict.fromkeys([critical, *sorted(used, key=lambda slot: slot % machine.cores)]))
+        shown = shown[: min(_MOST_SLOTS, max(max_slices // _TASK_SHARE, 1))]
+        pieces.append(_task_slices(table, shown, critical, width, None if complete else end))
+        if not complete:
+            notes.append(f"the first {len(table):,} of {dealt:,} tasks")
+        if len(shown) < slots:
+            notes.append(f"{len(shown)} of {slots:,} slots")
+        budget = max_slices - sum(map(len, pieces))
+        detailed, whole = _stage_slices(units, priced, shown, budget, width, pieces)
+        if detailed < len(shown) or not whole:
+            notes.append(f"the pipes of {detailed} slots{'' if whole else ', for their first steps'}")
+
+    slices = np.concatenate(pieces)
+    codes, slices["lane"] = np.unique(
+        _by_core(slices["lane"], width, machine.cores, slots), return_inverse=True
+    )
+    per_core = -(-slots // machine.cores) * width
+    pipes = ("tasks", *pipeline.pipes)
+    lanes = [
+        Lane(code // per_core, code % per_core // width, pipes[code % width]) for code in codes[1:].tolist()
+    ]
+    left_out = f"Only these are drawn: {'; '.join(notes)}." if notes else ""
+    operations = (Operation(problem.op, 0.0, float(priced.total[0])),)
+    return Timeline(
+        machine.name,
+        slices,
+        (Lane(NONE, 0, "chip"), *lanes),
+        reasons(pipeline),
+        operations,
+        left_out,
+        stretch,
+    )
+
+
+def _by_core(lane: NDArray[Any], width: int, cores: int, slots: int) -> NDArray[Any]:
+    """From slot * width + pipe to a number that sorts by core. Slot s is on core s % cores."""
+    slot, pipe = np.divmod(lane.astype(np.int64), width)
+    return np.where(lane == NONE, NONE, (slot % cores * -(-slots // cores) + slot // cores) * width + pipe)
+
+
+def _blank(count: int, **fields: Any) -> NDArray[Any]:
+    slices = np.zeros(count, SLICE)
+    for name, values in (dict.fromkeys(("task", "query_tile", "kv_tile", "wait"), NONE) | fields).items():
+        slices[name] = values
+    return slices
+
+
+def _chip_slices(priced: Priced) -> NDArray[Any]:
+    times = np.array([priced.launch[0], priced.prepare[0], priced.tasks[0], priced.merge[0]])
+    kinds = [KIND_NAMES.index(name) for name in ("launch", "prepare", "more", "merge")]
+    slices = _blank(
+        4, lane=NONE, start_us=times.cumsum() - times, duration_us=times, kind=kinds, critical=True
+    )
+    return slices[[True, times[1] > 0, priced.work.problems.least_bytes[0] == 0, times[3] > 0]]
+
+
+def _deal(table: Columns, priced: Priced, slots: int, complete: bool) -> float:
+    """Gives each unit its `slot`, `start`, `end` and the time at which it has `drained`. Returns the stretch."""
+    bundle = int(priced.work.problems.bundle[0])
+    span, drain = priced.full.spans(table.kind, table.steps)
+    span, table.bundle = span / bundle, np.arange(len(table)) // bundle
+    lengths = np.bincount(table.bundle, span)
+    free = [(0.0, slot) for slot in range(slots)]
+    placed = np.array(
+        [heapq.heapreplace(free, (free[0][0] + length, free[0][1])) for length in lengths.tolist()]
+    )
+    table.slot = placed[table.bundle, 1].astype(np.int64)
+    ends = placed[table.bundle, 0] + span.cumsum() - (lengths.cumsum() - lengths)[table.bundle]
+
+    full_until, speed = priced.waves.full_until[0], priced.tail_speed[0]
+    table.in_tail = ends - span / 2 > full_until
+    start, end = (time + np.maximum(time - full_until, 0) * (speed - 1) for time in (ends - span, ends))
+    drained = end + np.where(table.in_tail, priced.tail.spans(table.kind, table.steps)[1], drain)
+    stretch = float(priced.tasks[0] / drained.max())
+    stretch = stretch if complete else min(stretch, 1.0)
+    table.start, table.end, table.drained = np.maximum(start, 0) * stretch, end * stretch, drained * stretch
+    return stretch
+
+
+def _task_slices(
+    table: Columns, shown: list[int], critical: int, width: int, rest_until: float | None
+) -> Any:
+    last = np.zeros(table.slot.max() + 1, np.int64)
+    last[table.slot] = np.arange(len(table))
+    ends = table.end.copy()
+    ends[last[shown]] = table.drained[last[shown]]
+    slices = _blank(
+        len(table), lane=table.slot * width, start_us=table.start, duration_us=ends - table.start,
+        kind=KIND_NAMES.index("task"), task=table.task, query_tile=table.query_tile, critical=table.slot == critical,
+    )  # fmt: skip
+    rest = _blank(len(shown) * (rest_until is not None), kind=KIND_NAMES.index("more"))
+    if rest_until is not None:
+        rest["lane"], rest["start_us"] = np.array(shown) * width, ends[last[shown]]
+        rest["duration_us"], rest["critical"][0] = rest_until - rest["start_us"], True
+    return np.concatenate([slices[np.isin(table.slot, shown)], rest[rest["duration_us"] > 0]])
+
+
+def _stage_slices(
+    units: Units, priced: Priced, shown: list[int], budget: int, width: int, pieces: list[Any]
+) -> tuple[int, bool]:
+    """Adds the stages of as many slots as the budget allows. Returns how many, and whether each is whole."""
+    table, pipeline = units.table, priced.pipeline
+    costs = cache(lambda *key: step_costs(priced, *key))
+    walked_stages = 0
+
+    @cache
+    def walk_chain(chain: _Chain) -> Walk:
+        nonlocal walked_stages
+        steps: list[StepCosts] = []
+        for kind, in_tail, count, drawn in chain:
+            middle = [costs(kind, in_tail, False, False)] * (min(drawn, count - 1) - 1)
+            last = [costs(kind, in_tail, False, True)] * (drawn == count > 1)
+            steps += [costs(kind, in_tail, True, count == 1), *middle, *last]
+        walked_stages += len(steps) * len(pipeline.stages)
+        return walk(pipeline, steps)
+
+    drawn_stages = priced.full.busy.max(axis=1, keepdims=True) > 0
+    per_step, per_task = (
+        int((drawn_stages & pipeline.each_step).sum()),
+        int((drawn_stages & ~pipeline.each_step).sum()),
+    )
+    most_walked = _MOST_WALKED * (per_step + 1) // len(pipeline.stages)
+    allowance = min(budget, most_walked) // min(len(shown), _FEWEST_SLOTS)
+    detailed, whole = 0, True
+    for slot in shown:
+        mine = np.flatnonzero(table.slot == slot)
+        steps = table.steps[mine].astype(np.int64)
+        needed = steps * per_step + per_task
+        drawn = ((allowance - needed.cumsum() + needed - per_task) // max(per_step, 1)).clip(0, steps)
+        if not drawn.any() or min(needed.sum(), allowance) > budget or walked_stages > _MOST_WALKED:
+            break
+        detailed, whole = detailed + 1, whole and bool((drawn == steps).all())
+        pieces.append(
+            _slot_slices(units, priced, mine[drawn > 0], drawn[drawn > 0], walk_chain, detailed == 1)
+        )
+        pieces[-1]["lane"] += slot * width + 1
+        budget -= len(pieces[-1])
+    return detailed, whole
+
+
+def _slot_slices(
+    units: Units, priced: Priced, mine: Ints, drawn: Ints, walk_chain: Any, critical: bool
+) -> Any:
+    table, pipeline = units.table, priced.pipeline
+    steps = table.steps[mine].astype(np.int64)
+    tasks = list(
+        zip(
+            *(column.tolist() for column in (table.kind[mine], table.in_tail[mine], steps, drawn)),
+            strict=True,
+        )
+    )
+    chains = 0 * mine if priced.full.persistent[0] else table.bundle[mine]
+    edges = [0, *(np.flatnonzero(np.diff(chains)) + 1).tolist(), len(mine)]
+    bounds = list(zip(edges[:-1], edges[1:], strict=True))
+    walks = [walk_chain(tuple(tasks[begin:end])) for begin, end in bounds]
+    start, duration, _, reason = (np.concatenate(parts) for parts in zip(*walks, strict=True))
+    lengths = np.array([len(part.start) for part in walks])
+    offsets, first, last = lengths.cumsum() - lengths, mine[edges[:-1]], np.array(edges[1:]) - 1
+
+    # A chain takes the time that it was dealt. One that is cut short keeps its own pace.
+    own = np.maximum.reduceat((start + duration).max(axis=1), offsets)
+    scale = (table.drained[mine[last]] - table.start[first]) / own
+    scale = np.where((drawn == steps)[last], scale, np.minimum(scale, 1)).repeat(lengths)[:, None]
+    unit = mine[unroll(drawn)[0]]
+    slices = _blank(start.size).reshape(start.shape)
+    slices["start_us"], slices["duration_us"] = (
+        table.start[first].repeat(lengths)[:, None] + start * scale,
+        duration * scale,
+    )
+    slices["lane"] = [pipeline.pipes.index(stage.pipe) for stage in pipeline.stages]
+    slices["kind"] = [KIND_NAMES.index(stage.name) for stage in pipeline.stages]
+    slices["task"], slices["query_tile"] = table.task[unit, None], table.query_tile[unit, None]
+    slices["kv_tile"] = np.where(pipeline.each_step.T, units.step_ids(mine, drawn)[:, None], NONE)
+    slices["wait"] = reason
+    slices = slices.ravel()
+    if critical:
+        paths = {id(part): critical_path(part) for part in {id(part): part for part in walks}.values()}
+        places = [
+            paths[id(part)] + offset * start.shape[1] for part, offset in zip(walks, offsets, strict=True)
+        ]
+        slices["critical"][np.concatenate(places)] = True
+    return slices[slices["duration_us"] > 0]

@@ -1,0 +1,51 @@
+"""When the last task ends, if each task goes to the first slot that is free."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilescope.plan.tiling import Ints
+from tilescope.sim.pipeline import Floats
+
+_DRIFT = 3.0  # waves have blurred once slots are a third of a task apart
+
+
+class Waves(NamedTuple):
+    finish: Floats
+    full_until: Floats  # every slot is busy until the last task has started
+    work: Floats  # the sum of all tasks
+
+
+def deal(problem: Ints, count: Floats, span: Floats, slots: Any, longest_first: Any) -> Waves:
+    """For runs of `count` tasks that take `span` each, listed by problem and in the order of dealing.
+
+    When a task starts, the work dealt before it is done, except for what other slots still have in hand.
+    Equal tasks run in waves, so that amount is known exactly. Unequal ones drift apart, and each other slot
+    then has half a task in hand.
+    """
+    starts = np.flatnonzero(np.diff(problem, prepend=-1))
+    if longest_first.any() and len(starts) < len(problem):
+        order = np.lexsort((-span * longest_first[problem], problem))
+        count, span = count[order], span[order]
+    tasks, work = np.add.reduceat(count, starts), np.add.reduceat(count * span, starts)
+    if len(starts) == len(problem):
+        waves = np.ceil(count / slots)
+        return Waves(waves * span, (waves - 1) * span, work)
+
+    def running_sum(amounts: Floats, totals: Floats) -> Floats:
+        # Summing shares keeps a small problem exact beside a huge one.
+        return np.asarray(((amounts / totals[problem]).cumsum() - problem) * totals[problem])
+
+    width = slots[problem]
+    place = np.rint(running_sum(count, tasks)) - 1  # of each run's last task
+    before = running_sum(count * span, work) - span
+    squares = np.add.reduceat(count * span**2, starts)
+    variance = np.maximum(squares * tasks / work**2 - 1, 0)
+    in_step = np.exp(-(_DRIFT**2) * variance * np.maximum(tasks / slots - 1, 0))[problem]
+    typical = np.where(longest_first[problem], span, before / np.maximum(place, 1))
+    in_hand = (in_step * (place % width) + (1 - in_step) * (width - 1) / 2) * typical
+    shortest = np.minimum.reduceat(span, starts)[problem]
+    start = np.where(place < width, 0, np.maximum((before - in_hand) / width, shortest))
+    finish = np.maximum(np.maximum.reduceat(start + span, starts), work / slots)
+    last = np.append(starts[1:], len(problem)) - 1
+    return Waves(finish, np.minimum(start[last], work / slots), work)
