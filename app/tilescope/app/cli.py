@@ -29,6 +29,7 @@ def _register(name: str, summary: str) -> None:
 
 
 _register("run", "Run, check and simulate one experiment.")
+_register("model", "Show a model's layer kinds and KV cache size.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
