@@ -58,7 +58,7 @@ class Attention(CacheSpec):
     shared_prefix: Lengths = knob(0, "Leading keys that sequences share, read once", unit="tokens")
 
     scale: float | None = knob(None, "Softmax scale; head_dim ** -0.5 if not given")
-    softcap: float | None = knob(None, "Scores become softcap * tanh(score / softcap)", gt=0)
+    softcap: float | None = knob(None, "Scores become softcap * tanh(score / softcap)", ge=1e-6, le=1e30)
     clamp: tuple[float, float] | None = knob(None, "Lowest and highest score")
     alibi: AlibiForm | None = knob(None, "Adds slope times: j - i, its signed square root, or j")
     bias: bool = knob(False, "An explicit [query, key] bias is added to the scores")

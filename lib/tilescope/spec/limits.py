@@ -9,4 +9,5 @@ MAX_TILE = 1 << 16
 MAX_PLAN_TILES = 1 << 23  # rows of a plan, which holds one for each query tile
 MAX_TASKS = 1 << 24  # tasks expanded at once, to run or to draw
 MAX_THREADS = 256
-MAX_BYTES = 1 << 38  # one cache, or one call's scratch space
+MAX_BYTES = 1 << 38  # of a cache or a result
+MAX_SCRATCH_BYTES = 1 << 32  # of the partial results that splits leave

@@ -1,0 +1,159 @@
+/* y = x . w for plain f32, f16 or bf16 weights, read where they lie.
+ *
+ * With w stored [n, k] this is attention's score product, with rows of w for keys. With w stored [k, n] it
+ * is the output product, with rows of w for values and x for the weights.
+ */
+#include "panels.h"
+
+#define BLOCK_ROWS 48 /* of w, decoded and prefetched at a time; a multiple of every register tile */
+
+typedef struct {
+    const ts_matmul_plan *plan;
+    const ts_plane *w;
+    bool transposed;
+    const float *x;
+    int64_t k;
+    float *out;
+} matmul_call;
+
+typedef struct {
+    const matmul_call *call;
+    const ts_grid_task *task;
+    bool wide;
+    int step;           /* rows from one panel to the next */
+    int64_t depth;      /* of the largest K tile */
+    float *inputs;      /* [panel][input_floats]: x, for the current K tile */
+    float *sums;        /* [panel][sum_floats] */
+    int64_t input_floats, sum_floats;
+    prefetcher ahead;
+} workspace;
+
+static void lay_out(workspace *work, arena *memory) {
+    const ts_grid_task *task = work->task;
+    int64_t panels = ceil_div(task->rows, work->step);
+    int width = work->call->transposed ? task->columns : (int)work->depth;
+    panel_shape largest = next_panel(task->rows, work->wide);
+    work->input_floats = panel_floats(largest, work->depth);
+    work->sum_floats = panel_floats(largest, task->columns + KEY_PADDING);
+    work->inputs = arena_take(memory, panels * work->input_floats * sizeof(float));
+    work->sums = arena_take(memory, panels * work->sum_floats * sizeof(float));
+    prefetch_lay_out(&work->ahead, memory, least(BLOCK_ROWS * (width / 16 + 2), 1 << 14));
+}
+
+/* Each K tile (or, if transposed, each task) sees w as a plane of just its own columns. */
+static ts_plane columns_of(const workspace *work, int64_t first, int64_t count) {
+    ts_plane part = *work->call->w;
+    part.codes += work->task->batch * part.head_stride + format_bytes(part.format, first);
+    part.width = part.chunk = (int32_t)count;
+    return part;
+}
+
+/* Makes `count` rows from `first` the tile, and queues `following` rows from `next` for prefetch. */
+static void take_rows(workspace *work, stored_tile *tile, int64_t first, int64_t count, const uint8_t *next,
+                      int64_t following) {
+    const ts_plane *plane = tile->plane;
+    for (int64_t i = 0; i < count; i++) tile->rows[i] = plane_row(plane, 0, 0, first + i);
+    tile_ready(tile, count);
+    prefetch_clear(&work->ahead);
+    for (int64_t i = 0; i < following; i++)
+        prefetch_add(&work->ahead, next + i * plane->row_stride, format_bytes(plane->format, plane->width));
+    int64_t turns = product_turns(tile, count, next_panel(work->task->rows, work->wide), work->call->transposed);
+    prefetch_start(&work->ahead, turns * ceil_div(work->task->rows, work->step));
+}
+
+static void load_inputs(const workspace *work, const stored_tile *tile, int64_t k_begin, int64_t depth) {
+    const matmul_call *call = work->call;
+    const ts_grid_task *task = work->task;
+    for (int row = 0; row < task->rows; row += work->step) {
+        panel_shape shape = next_panel(task->rows - row, work->wide);
+        float *panel = work->inputs + row / work->step * work->input_floats;
+        const float *rows[PANEL];
+        for (int i = 0; i < shape.rows; i++)
+            rows[i] = call->x + ((int64_t)task->batch * call->plan->m + task->row + row + i) * call->k + k_begin;
+        if (!call->transposed) {
+            panel_load(panel, shape, tile, rows, 1);
+            continue;
+        }
+        for (int64_t k = 0; k < depth; k++)
+            for (int i = 0; i < shape.lanes; i++) panel[k * shape.lanes + i] = i < shape.rows ? rows[i][k] : 0;
+    }
+}
+
+static void multiply_k_tile(workspace *work, stored_tile *tile, int64_t k_begin, int64_t depth) {
+    const ts_grid_task *task = work->task;
+    bool transposed = work->call->transposed;
+    int64_t first = transposed ? k_begin : task->column, count = transposed ? depth : task->columns;
+    load_inputs(work, tile, k_begin, depth);
+    for (int64_t block = 0; block < count; block += BLOCK_ROWS) {
+        int64_t size = least(BLOCK_ROWS, count - block), rest = count - block - size;
+        const uint8_t *next = plane_row(tile->plane, 0, 0, first + (rest || transposed ? block + size : 0));
+        if (!rest && k_begin + depth < task->k_end) { /* the next K tile */
+            rest = transposed ? task->k_end - k_begin - depth : count;
+            if (!transposed) next += format_bytes(tile->plane->format, depth);
+        }
+        take_rows(work, tile, first + block, size, next, least(rest, BLOCK_ROWS));
+        for (int row = 0; row < task->rows; row += work->step) {
+            panel_shape shape = next_panel(task->rows - row, work->wide);
+            float *inputs = work->inputs + row / work->step * work->input_floats;
+            float *sums = work->sums + row / work->step * work->sum_floats;
+            if (transposed) output_product(tile, 0, size, shape, inputs + block * shape.lanes, all_ones(), sums, &work->ahead);
+            else score_product(tile, 0, size, shape, inputs, sums + block * shape.lanes, true, &work->ahead);
+        }
+    }
+}
+
+static void store_sums(const workspace *work, const stored_tile *tile) {
+    const ts_matmul_plan *plan = work->call->plan;
+    const ts_grid_task *task = work->task;
+    int64_t first_row = ((int64_t)task->split * plan->batch + task->batch) * plan->m + task->row;
+    stored_tile columns = {.width = task->columns, .vectors = (int)ceil_div(task->columns, LANES)};
+    for (int row = 0; row < task->rows; row += work->step) {
+        panel_shape shape = next_panel(task->rows - row, work->wide);
+        const float *sums = work->sums + row / work->step * work->sum_floats;
+        float *rows[PANEL];
+        for (int i = 0; i < shape.rows; i++) rows[i] = work->call->out + (first_row + row + i) * plan->n + task->column;
+        if (work->call->transposed || shape.wide) { /* wide scores lie like a wide output */
+            panel_store(sums, shape, shape.wide ? &columns : tile, rows, all_ones());
+            continue;
+        }
+        for (int i = 0; i < shape.rows; i++)
+            for (int column = 0; column < task->columns; column++) rows[i][column] = sums[column * shape.lanes + i];
+    }
+}
+
+static int64_t run_task(const void *context, int64_t index) {
+    const matmul_call *call = context;
+    const ts_grid_task *task = &call->plan->tasks[index];
+    workspace work = {.call = call, .task = task, .wide = task->rows > FEW_ROWS};
+    work.step = work.wide ? PANEL : 4;
+    work.depth = least(call->plan->tile_k, task->k_end - task->k_begin);
+
+    /* The last K tile may be narrower than the rest, so it is a tile of its own. */
+    int64_t last_depth = (task->k_end - task->k_begin - 1) % work.depth + 1, walked = 0;
+    ts_plane planes[2];
+    stored_tile tiles[2];
+    arena memory = {0};
+    for (int pass = 0; pass < 2; pass++) {
+        if (pass && !arena_open(&memory)) return OUT_OF_MEMORY;
+        lay_out(&work, &memory);
+        for (int i = 0; i < 2; i++) {
+            planes[i] = columns_of(&work, task->column * call->transposed, call->transposed ? task->columns : i ? last_depth : work.depth);
+            tile_lay_out(&tiles[i], &memory, &planes[i], planes[i].width, BLOCK_ROWS, work.wide);
+        }
+    }
+    memset(work.sums, 0, ceil_div(task->rows, work.step) * work.sum_floats * sizeof(float));
+    for (int64_t k = task->k_begin; k < task->k_end; k += work.depth, walked++) {
+        int64_t depth = least(work.depth, task->k_end - k);
+        bool narrower = depth < work.depth;
+        if (!call->transposed) planes[narrower] = columns_of(&work, k, depth);
+        multiply_k_tile(&work, &tiles[narrower], k, depth);
+    }
+    store_sums(&work, &tiles[0]);
+    return walked;
+}
+
+int TARGET(float_matmul)(const ts_matmul_plan *plan, const ts_plane *w, int32_t transposed, const float *x,
+                         int64_t k, float *out, ts_trace *trace) {
+    matmul_call call = {plan, w, transposed, x, k, out};
+    return ts_run_tasks(run_task, &call, plan->task_count, plan->threads, trace);
+}
