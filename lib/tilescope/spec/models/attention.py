@@ -78,7 +78,8 @@ def _read_heads(keys: Keys, family: Family, mask: str) -> Fields:
 
 
 def _kv_heads(keys: Keys, heads: int) -> int:
-    kv_heads = keys.whole("num_key_value_heads", highest=MAX_HEADS) or heads
+    implied = 1 if keys.flag("multi_query_attention") else heads
+    kv_heads = keys.whole("num_key_value_heads", highest=MAX_HEADS) or implied
     grouped = keys.flag("new_decoder_architecture")  # Falcon's, which overrides multi_query
     if (keys.flag("multi_query") and not grouped) or keys.raw("attn_type") == "multiquery_attention":
         return 1

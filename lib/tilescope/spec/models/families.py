@@ -55,7 +55,7 @@ def _stem(name: str) -> str:
 @cache
 def _families() -> dict[str, Family]:
     tables = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-    families = {}
+    families: dict[str, Family] = {}
     for name, table in tables.items():
         parent = tables.get(table.pop("like", None), {})  # stands earlier in the file, so it is resolved
         names = [name, *table.pop("also", [])]

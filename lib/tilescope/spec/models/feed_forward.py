@@ -57,8 +57,9 @@ def _read_experts(keys: Keys, inner: int | None, types: list[str]) -> Experts | 
     layers = tuple(_expert_layers(keys, types))
     if not layers:
         return None
+    idle = _size(keys, "zero_expert_num") or 0
     return Experts(
-        count=count, per_token=per_token, intermediate_size=size, shared_size=shared, layers=layers
+        count=count, per_token=per_token, intermediate_size=size, shared_size=shared, idle=idle, layers=layers
     )
 
 

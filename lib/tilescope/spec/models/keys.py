@@ -20,7 +20,8 @@ _SPELLINGS = {
     "max_position_embeddings": "n_positions max_seq_len max_sequence_length seq_length model_max_length",
     "layer_types": "layers_block_type attention_layers",
     "sliding_window": "sliding_window_size attention_window_size",
-    "sliding_window_pattern": "_sliding_window_pattern global_attn_every_n_layers global_attention_every_n_layers",
+    "sliding_window_pattern": "_sliding_window_pattern global_attn_every_n_layers "
+    "global_attention_every_n_layers",
     "full_attention_interval": "layer_group_size",
     "attn_layer_indices": "full_attn_idxs",
     "softmax_scale": "attention_multiplier",
@@ -30,7 +31,7 @@ _SPELLINGS = {
     "partial_rotary_factor": "rotary_pct rope_pct partial_rotary_factors",
     "vocab_size": "padded_vocab_size",
     "rms_norm_eps": "layer_norm_eps layer_norm_epsilon layernorm_epsilon norm_eps norm_epsilon",
-    "intermediate_size": "ffn_hidden_size n_inner ffn_dim block_ff_dim",
+    "intermediate_size": "ffn_hidden_size n_inner ffn_dim dff block_ff_dim",
     "intermediate_size_mlp": "dense_intermediate_size",
     "num_experts": "n_routed_experts num_local_experts moe_num_experts",
     "num_experts_per_tok": "num_experts_per_token experts_per_token top_k_experts moe_top_k moe_topk moe_k",

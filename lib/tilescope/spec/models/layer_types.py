@@ -98,7 +98,7 @@ def layer_masks(keys: Keys, family: Family, types: list[str]) -> dict[int, str]:
                 mask = "chunked"
         elif mask == "sliding" and not window and keys.flag("use_sliding_window", True):
             raise InputError(f"layer {index} has sliding attention, but sliding_window is missing")
-        if mask == "sliding" and not _binds(keys, window):
+        if mask == "sliding" and not window:
             mask = "full"
         if family.last_layer_full and index == layers - 1:
             mask = "full"
@@ -106,6 +106,9 @@ def layer_masks(keys: Keys, family: Family, types: list[str]) -> dict[int, str]:
             mask = "sparse"
         if mask in MASKS and index not in crossing:
             masks[index] = mask
+    context = keys.whole("max_position_embeddings", highest=LONGEST_CONTEXT)
+    if set(masks.values()) == {"sliding"} and window and context and window > context:
+        return dict.fromkeys(masks, "full")  # Phi's way of saying that there is no window
     return masks
 
 
@@ -123,12 +126,6 @@ def rotary_layers(keys: Keys, layers: int) -> list[bool] | None:
         return [bool(entry) for entry in entries]
     interval = keys.whole("no_rope_layer_interval")
     return [(index + 1) % interval != 0 for index in range(layers)] if interval else None
-
-
-def _binds(keys: Keys, window: int | None) -> bool:
-    """A window longer than the whole context never hides a key."""
-    context = keys.whole("max_position_embeddings", highest=LONGEST_CONTEXT)
-    return window is not None and window <= (context or window)
 
 
 def _sliding_rule(keys: Keys, family: Family, layers: int) -> Callable[[int], bool]:

@@ -15,6 +15,7 @@ class Experts(Value):
     per_token: int = knob(..., "Experts that a token is sent to", ge=1, le=MAX_DIMENSION)
     intermediate_size: int = knob(..., "Inner width of one expert", ge=1, le=MAX_DIMENSION)
     shared_size: int = knob(0, "Inner width of all the shared experts together", ge=0, le=MAX_DIMENSION)
+    idle: int = knob(0, "Further choices of the router, which pass a token on unchanged", ge=0)
     layers: tuple[int, ...] = knob((), "Indices of the layers that have experts")
 
 
@@ -82,7 +83,7 @@ class Model(Value):
         if self.intermediate_size:
             shapes |= self._mlp_matmuls("", self.intermediate_size)
         if experts:
-            shapes["router"] = (experts.count, self.hidden_size)
+            shapes["router"] = (experts.count + experts.idle, self.hidden_size)
             shapes |= self._mlp_matmuls("expert_", experts.intermediate_size)
         if experts and experts.shared_size:
             shapes |= self._mlp_matmuls("shared_", experts.shared_size)

@@ -44,7 +44,9 @@ def _sliding_overrides(keys: Keys, family: Family) -> dict[str, Any]:
     if family.sliding_kv_factor > 1:
         table["num_key_value_heads"] = keys.required("num_key_value_heads") * family.sliding_kv_factor
     for name, replacements in _SLIDING.items():
-        table |= {name: size for key in replacements if (size := keys.whole(key))}
+        for key in replacements:
+            if size := keys.whole(key):
+                table[name] = size
     other = dict(keys.section("attention_other_setting"))
     if other.pop("attention_type", "sliding_attention") != "sliding_attention":
         raise InputError("attention_other_setting is understood only for sliding_attention layers")

@@ -1,6 +1,7 @@
 """Turns the keys of a config.json into a Model, or refuses them."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ Table = Mapping[str, Any]
 
 _TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
 _NESTED_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "vocab_size")
-_ENCODER_KEYS = ("type_vocab_size", "patch_size")
+_PLAINLY_ATTENTION = re.compile("attention|attn|kv_|sliding")
 _KEYS_NAMED = 12
 
 
@@ -51,7 +52,11 @@ def _read(config: Table, name: str) -> Model:
         raise InputError("no layer has attention, so there is no KV cache")
     kinds = read_kinds(keys, family, masks, overrides, layers)
     intermediate_size, experts = read_feed_forward(keys, family, types)
-    _refuse_unknown([given, *overrides.values()], keys.asked, listed is not None)
+    # Keys beside a text_config are mostly about images and sound, so only the plainest count there.
+    outer = {
+        key: value for key, value in config.items() if key not in text and _PLAINLY_ATTENTION.search(key)
+    }
+    _refuse_unknown([outer, given, *overrides.values()], keys.asked, listed is not None)
 
     state = [keys.whole(f"linear_{size}") for size in ("num_value_heads", "key_head_dim", "value_head_dim")]
     return Model(
@@ -95,7 +100,7 @@ def _model_type(table: Table) -> str:
 def _require_decoder(config: Table, text: Table, model_type: str, family: Family) -> None:
     architecture = _architecture(config)
     generates = architecture.endswith(("CausalLM", "LMHeadModel", "ConditionalGeneration"))
-    encoder_keys = any(text.get(key) for key in _ENCODER_KEYS)
+    encoder_keys = text.get("type_vocab_size") or ("patch_size" in text and "vocab_size" not in text)
     if config.get("is_encoder_decoder") or text.get("is_encoder_decoder"):
         family = find_family("t5")
     elif architecture.endswith("MaskedLM") or (encoder_keys and not generates and family == Family()):
@@ -111,7 +116,8 @@ def _flatten(text: Table) -> Table:
     if attention.get("sliding_window_size") == -1:  # MPT's "no window"
         del attention["sliding_window_size"]
     rest = {key: given for key, given in text.items() if key != "attn_config"}
-    return {**keys.section("ffn_config"), **rest, **attention}
+    mlp = {key: given for key, given in keys.section("ffn_config").items() if key.startswith(("ffn", "moe"))}
+    return mlp | rest | attention
 
 
 def _refuse_unknown(tables: Iterable[Table], asked: set[str], layers_listed: bool) -> None:

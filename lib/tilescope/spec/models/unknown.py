@@ -11,27 +11,28 @@ def _words(words: str) -> re.Pattern[str]:
 
 
 _ATTENTION = _words(
-    r"\w*attention\w* \w*attn\w* att heads? kv\w* qk qkv [qkvo]_(lora|dim) query key windows? sliding swa local "
-    r"global chunk(ed)? alibi sinks? mla mqa gqa cla cca nsa dsa moba latent index(er)? \w*sparse sparsify "
-    r"compress causal prefix_lm softmax softcap logn dilat\w+ mask cross_layer (layer|block|mixer)_types? "
-    r"block_(configs|overrides) hybrid loops? cycles ut_steps recurrent relative position_bias"
+    r"\w*attention\w* \w*attn\w* att heads? kv\w* qk qkv [qkvo]_(lora|dim) query key_(value|dim|multiplier) "
+    r"windows? sliding swa (local|global)_layers? chunk(ed)? alibi sinks? mla mqa gqa cla cca nsa dsa moba "
+    r"latent ^index indexer \w*sparse sparsify compress causal prefix_lm softmax softcap logn dilat\w+ mask "
+    r"cross_layer (layer|block|mixer)_types? block_(configs|overrides) hybrid loops? cycles ut_steps "
+    r"recurrent relative position_bias interleaved_layers"
 )
 _RECURRENT = _words(r"mamba\w* ssm kda lightning ^linear linear_att\w+ ^chunk_size$")
 _OTHER_PART = _words(
-    "vision visual vit image img video audio speech mm resampler perceiver projector aligner ngram mtp nextn "
-    "experts? moe router mlp ffn feed_forward lm_head token_(ids?|index) quantization quant classifier summary"
+    "vision visual vit image img video audio speech mm resampler perceiver projector aligner qformer ngram "
+    "mtp nextn experts? moe router mlp ffn feed_forward lm_head token_(ids?|index) query_(num|tokens) "
+    "quantization quant classifier summary"
 )
 # Steps before and after attention, and hints about how to run it.
 _AROUND = _words(
-    r"dropout p?drop \w*norm ln bias init fp32 dtype gat(e|ed|ing) rope rotary clip adapter flash\w* impl "
-    "implementation"
+    r"dropout p?drop \w*norm ln bias$ init fp32 dtype gat(e|ed|ing) rope rotary clip adapter flash\w* impl "
+    "implementation fusion allocate"
 )
 _INSIDE = _words(r"sinks? windows? sliding alibi \w*sparse relative rel position")
 
 # Keys that repeat others, or leave the kernel's work the same.
 _INERT = frozenset(
     {
-        "_attn_implementation_autoset",
         "apply_query_key_layer_scaling",  # divides, then multiplies again
         "attn_uses_sequence_id",  # packing, in training
         "cla_share_factor",  # has no effect without use_cla, which is refused
@@ -42,18 +43,17 @@ _INERT = frozenset(
         "parallel_attn",
         "qk_head_dim",
         "reorder_and_upcast_attn",
-        "use_cache_kernel",
     }
 )
 # Keys that are understood only with these values.
 _INERT_VALUES: dict[str, tuple[Any, ...]] = {
     "alibi_bias_max": (8,),
-    "att_impl_type": ("GQA", "MFA"),
     "attention_method": ("MLA",),
     "attention_type": ("original_full",),
     "attn_type": ("multihead_attention", "multiquery_attention", "grouped_query_attention"),
     "attn_mechanism": ("vanilla", "eager", "sdpa"),
-    "attention_projection_layout": ("split", "fused_qkv"),
+    "full_attn_mod": (1,),
+    "order_of_interleaved_layers": ("local_attn_first",),
 }
 
 
