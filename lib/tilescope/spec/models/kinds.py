@@ -1,13 +1,15 @@
 """A layer kind: the layers of a model whose attention has the same heads, widths and mask."""
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import model_validator
 
-from tilescope.spec.attention import AlibiForm, Attention
 from tilescope.spec.errors import InputError
 from tilescope.spec.limits import MAX_HEADS, MAX_LENGTH, MAX_WIDTH
 from tilescope.spec.value import Value, knob
+
+if TYPE_CHECKING:
+    from tilescope.spec.attention import Attention
 
 CACHE_VALUE_BYTES = 2  # a model's cache sizes are quoted for a 16-bit cache
 
@@ -53,7 +55,7 @@ class LayerKind(Value):
     scale: float = knob(..., "Softmax scale", gt=0)
     softcap: float | None = knob(None, "Scores become softcap * tanh(score / softcap)", gt=0)
     sinks: bool = knob(False, "Each head has one more logit, with no value")
-    alibi: AlibiForm | None = knob(None, "The form of the ALiBi bias")
+    alibi: Literal["linear"] | None = knob(None, "The form of the ALiBi bias")
     logn: int | None = knob(None, "Scores grow with the logarithm of positions past this one", ge=2)
     rope: Rope | None = knob(None, "Rotary embedding; None where positions enter otherwise, or not at all")
     matmuls: tuple[tuple[str, int, int], ...] = knob((), "Name, n and k of each projection around attention")
@@ -101,8 +103,10 @@ class LayerKind(Value):
         """The most that these layers hold while one sequence grows to `context` tokens."""
         return self.kv_bytes_per_token * min(context, self.window or context, self.chunk or context)
 
-    def attention(self, **overrides: Any) -> Attention:
+    def attention(self, **overrides: Any) -> "Attention":
         """One such layer as a Problem. MLA is in absorbed form. Any field of Attention may be given."""
+        from tilescope.spec.attention import Attention  # late, since its number formats are slow to load
+
         carried = ("heads", "kv_heads", "head_dim", "latent_dim", "window", "chunk", "top_k")
         scores = ("scale", "softcap", "sinks", "alibi", "logn")
         fields = {name: given for name in carried + scores if (given := getattr(self, name))}
