@@ -15,6 +15,13 @@ _MODULES = {
     "kernels.weights": ["PackedWeights", "quantize"],
     "kernels.matmul": ["matmul"],
     "kernels.native": ["isa", "isas", "record_trace", "use_isa"],
+    "spec.experiment": ["Experiment"],
+    "spec.experiment_files": ["from_link", "load_experiment", "save_experiment", "to_link"],
+    "run.request": ["make_experiment"],
+    "run.result": ["run_experiment"],
+    "run.sweep": ["sweep"],
+    "run.cache_modes": ["compare_cache_modes"],
+    "run.compression": ["collapse_tokens", "keep_last_tokens"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -120,11 +120,14 @@ def weighted_sum(weights: NDArray[Any], v: ArrayLike) -> NDArray[Any]:
 def int8_rows(x: ArrayLike, symmetric: bool = True) -> Floats:
     """What is left of x once each row is quantised to int8 with a scale of its own."""
     x = np.asarray(x, np.float64)
-    if symmetric:
-        low, step = 0.0, np.abs(x).max(axis=-1, keepdims=True) / 127
-    else:
-        low, step = x.min(axis=-1, keepdims=True), np.ptp(x, axis=-1, keepdims=True) / 255
-    return np.asarray(low + step * np.rint((x - low) / np.where(step == 0, 1.0, step)))
+    step = int8_step(x, symmetric)
+    return np.asarray(step * np.rint(x / np.where(step == 0, 1.0, step)))
+
+
+def int8_step(x: NDArray[Any], symmetric: bool = True) -> NDArray[Any]:
+    """[..., 1]. An asymmetric range is widened to hold 0, so that its zero point is a whole code."""
+    lowest, highest = x.min(axis=-1, keepdims=True, initial=0), x.max(axis=-1, keepdims=True, initial=0)
+    return np.asarray(np.maximum(-lowest, highest) / 127 if symmetric else (highest - lowest) / 255)
 
 
 def matmul(

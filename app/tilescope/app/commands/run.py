@@ -1,0 +1,115 @@
+"""`tilescope run`: one experiment, checked and timed here and simulated on its machine."""
+
+import json as json_format
+import textwrap
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from tilescope.app.flags import ExperimentFlags, experiment_from
+from tilescope.app.terminal import progress_bar
+from tilescope.run.result import Result, run_experiment
+from tilescope.sim.explain import format_us
+from tilescope.spec.experiment_files import save_experiment
+from tilescope.spec.field_text import to_text
+from tilescope.spec.problem import Attention, Problem
+from tilescope.spec.saving import save_text
+
+_LABEL_WIDTH, _LINE_WIDTH = 11, 110
+_ALWAYS_SHOWN = {
+    "batch",
+    "kv_len",
+    "q_len",
+    "heads",
+    "kv_heads",
+    "head_dim",
+    "page_size",
+    "m",
+    "n",
+    "k",
+    "dtype",
+}
+
+
+def run(
+    source: str | None = None,
+    /,
+    *,
+    json: Annotated[bool, Parameter(negative=())] = False,
+    save: Path | None = None,
+    trace: Path | None = None,
+    flags: ExperimentFlags | None = None,
+) -> int:
+    """Run, check and simulate one experiment.
+
+    Parameters
+    ----------
+    source
+        An experiment's TOML file or link. A model, and then any other flag, changes it.
+    json
+        Print JSON.
+    save
+        Write the experiment to this TOML file.
+    trace
+        Write the simulated and the measured timeline to this file, for ui.perfetto.dev.
+    """
+    experiment = experiment_from(source, flags)
+    with progress_bar() as progress:
+        result = run_experiment(experiment, progress)
+    if save:
+        save_experiment(experiment, save)
+    if trace:
+        save_text(trace, result.to_perfetto())
+    print(json_format.dumps(result.summary(), indent=2) if json else _report(result))
+    return 0 if result.ok else 1
+
+
+def _report(result: Result) -> str:
+    done, verdict, simulation = result.execution, result.execution.verdict, result.simulation
+    timing, part = done.timing, "the sample" if done.sample else "the output"
+    threads = f"{done.threads_used} of {done.threads}" if done.threads_used < done.threads else done.threads
+    checked = f" Checked {verdict.checked_rows:,} of {verdict.rows:,} rows of {part}."
+    lines = [
+        ("Problem", _describe(result.experiment.problem)),
+        (
+            "Schedule",
+            " ".join(f"{name}={to_text(value)}" for name, value in done.schedule if value is not None),
+        ),
+        ("Sample", done.sample and f"Too large to run here, so this ran on {done.sample}."),
+        ("Verdict", f"{verdict.summary}.{checked if verdict.checked_rows < verdict.rows else ''}"),
+        (
+            "Error",
+            f"The kernel added {verdict.kernel_error:.2g} ({verdict.kernel_excess:.1%} of its tolerance) and "
+            f"storage lost {verdict.storage_error:.2g}, on outputs of up to {verdict.output_size:.3g}.",
+        ),
+        (
+            "Measured",
+            f"{format_us(timing.median_us)}{' for the sample alone,' if done.sample else ''} on this CPU "
+            f"({done.isa}, threads: {threads}; median of {timing.repeats}, best {format_us(timing.best_us)}).",
+        ),
+        (
+            "Simulated",
+            f"{format_us(result.predicted_us)} on {simulation.machine.name}. {simulation.error_note}",
+        ),
+        ("Why", simulation.explanation),
+        *(("Warning", f"{warning}.") for warning in simulation.buffers.warnings),
+    ]
+    return "\n".join(
+        textwrap.fill(
+            text, _LINE_WIDTH, initial_indent=label.ljust(_LABEL_WIDTH), subsequent_indent=" " * _LABEL_WIDTH
+        )
+        for label, text in lines
+        if text
+    )
+
+
+def _describe(problem: Problem) -> str:
+    shown = problem.model_dump(include=_ALWAYS_SHOWN) | problem.model_dump(exclude_defaults=True)
+    if isinstance(problem, Attention):
+        for name, lens in (("kv_len", problem.kv_lens), ("q_len", problem.q_lens)):
+            if isinstance(shown[name], tuple) and len(lens) > 8:
+                shown[name] = f"{lens.min()}..{lens.max()}"
+    if "scale" in shown:
+        shown["scale"] = f"{shown['scale']:.5g}"
+    return " ".join([problem.op, *(f"{name}={to_text(value)}" for name, value in shown.items())])

@@ -1,0 +1,154 @@
+"""What a call must return, worked out with the reference in blocks that bound its memory."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tilescope.check import reference
+from tilescope.check.call import Array, AttentionCall, MatmulCall
+from tilescope.check.diff import Expected
+from tilescope.check.storage import cache_excess, summed_sizes, weights_excess
+from tilescope.check.tolerance import UNIT, Rounding, attention_tolerance, dot_tolerance, matmul_tolerance
+from tilescope.plan.tiling import Ints
+
+_BLOCK = 1 << 20  # elements of K, or scores, that are worked on at once
+
+Originals = Callable[[int], tuple[Array, Array]]
+
+
+def expect_attention(
+    call: AttentionCall,
+    originals: Originals | None = None,
+    tokens: Ints | None = None,
+    rounding: Rounding | None = None,
+    progress: Callable[[float], None] = lambda share: None,
+) -> Expected:
+    """`tokens` are the rows of q to check, in order; the default is all.
+
+    `originals(sequence)` gives its k and v from before they were stored, of which the cache kept the last
+    kv_len. Without it, the stored values count as exact.
+    """
+    problem = call.problem
+    tokens = np.arange(len(call.q)) if tokens is None else tokens
+    shape = (len(tokens), problem.heads)
+    exact, stored = np.zeros((2, *shape, problem.value_dim))
+    tolerance = np.zeros(exact.shape, np.float32)
+    lse, lse_tolerance = np.zeros((2, *shape))
+    excess = 0.0
+
+    owners = np.searchsorted(problem.q_lens.cumsum(), tokens, side="right")
+    for sequence in np.unique(owners).tolist():
+        places = np.flatnonzero(owners == sequence)
+        slots = call.slots(sequence)
+        held = call.cache.read(slots)
+        given = originals(sequence) if originals else held
+        if originals:
+            excess = max(excess, cache_excess(call.cache, given, held, slots >= 0))
+        for kv_heads in _slices(problem.kv_heads, len(slots) * problem.head_dim):
+            block = _HeadBlock(call, sequence, kv_heads, held, given)
+            heads = block.heads
+            for some in _slices(len(places), len(given[0]) * (heads.stop - heads.start)):
+                at = places[some], heads
+                chosen = tokens[places[some]] - call.token_range(sequence).start
+                stored[at], lse[at], tolerance[at], lse_tolerance[at] = block.from_stored(chosen, rounding)
+                exact[at] = block.from_given(chosen) if originals else stored[at]
+                progress((places[0] + some.stop * kv_heads.stop / problem.kv_heads) / len(tokens))
+
+    rows = (tokens[:, None] * problem.heads + np.arange(problem.heads)).ravel()
+    exact, stored, tolerance = (array.reshape(-1, problem.value_dim) for array in (exact, stored, tolerance))
+    return Expected(rows, exact, stored, tolerance, excess, lse.ravel(), lse_tolerance.ravel())
+
+
+def expect_matmul(
+    call: MatmulCall,
+    originals: tuple[Array, Array],
+    rows: Ints | None = None,
+    progress: Callable[[float], None] = lambda share: None,
+) -> Expected:
+    """`originals` are float32 x [batch, m, k] and w [batch, n, k]. `rows` are the rows of x to check."""
+    problem = call.problem
+    rows = np.arange(problem.m) if rows is None else rows
+    given_x, given_w = originals[0][:, rows], originals[1]
+    held_x, held_w = call.stored_x(rows), call.stored_w()
+    exact, stored = np.zeros((2, problem.batch, len(rows), problem.n))
+    tolerance = np.zeros(exact.shape, np.float32)
+    excess = 0.0 if np.isfinite(held_x).all() else np.inf
+    for product in range(problem.batch):
+        x_sizes = _with_zero_point(held_x[product], problem.activation_bits == 8 and not problem.symmetric)
+        wide_x = given_x[product].astype(np.float64)
+        for columns in _slices(problem.n, max(problem.k // 4, len(rows))):
+            at, given, held = (
+                (product, slice(None), columns),
+                given_w[product, columns],
+                held_w[product, columns],
+            )
+            bias = None if call.bias is None else call.bias[columns]
+            start = None if call.start is None else call.start[product, rows, columns]
+            exact[at] = reference.matmul(wide_x, given, bias, start)
+            stored[at] = reference.matmul(held_x[product], held, bias, start)
+            w_sizes = _with_zero_point(held, problem.weight_bits <= 8 and not problem.symmetric)
+            added = sum(np.abs(term) for term in (bias, start) if term is not None)
+            tolerance[at] = matmul_tolerance(x_sizes, w_sizes, added)
+            excess = max(excess, weights_excess(problem, given, held))
+            progress((product + columns.stop / problem.n) / problem.batch)
+    checked = (np.arange(problem.batch)[:, None] * problem.m + rows).ravel()
+    exact, stored, tolerance = (array.reshape(-1, problem.n) for array in (exact, stored, tolerance))
+    return Expected(checked, exact, stored, tolerance, excess)
+
+
+def _with_zero_point(values: Array, has_zero_point: bool) -> Array:
+    """Magnitudes of what a kernel multiplies, when it may subtract the zero points afterwards."""
+    sizes = np.abs(values).astype(np.float32, copy=False)
+    return sizes + sizes.max(axis=-1, keepdims=True) if has_zero_point else sizes
+
+
+class _HeadBlock:
+    """Some KV heads of one sequence, and the query heads that read them."""
+
+    def __init__(
+        self,
+        call: AttentionCall,
+        sequence: int,
+        kv_heads: slice,
+        held: tuple[Array, Array],
+        given: tuple[Array, Array],
+    ) -> None:
+        self.problem = problem = call.problem
+        self.heads = slice(kv_heads.start * problem.group, kv_heads.stop * problem.group)
+        self.q = call.q[call.token_range(sequence), self.heads]
+        self.sinks = None if call.sinks is None else call.sinks[self.heads]
+        self.options = call.reference_options(sequence, self.heads)
+        self.given_options = call.reference_options(sequence, self.heads, len(given[0]) - len(held[0]))
+        self.held, self.given = self._widen(held, kv_heads), self._widen(given, kv_heads)
+        key_sizes, self.value_sizes = summed_sizes(call.cache, kv_heads, *held)
+        norms = np.sqrt(np.einsum("khd,khd->hk", key_sizes, key_sizes))
+        self.key_norms = norms.repeat(problem.group, axis=0)  # [head, key]
+
+    def from_stored(self, tokens: Ints, rounding: Rounding | None) -> tuple[Array, Array, Array, Array]:
+        """out and lse, then their tolerances."""
+        problem, (k, v) = self.problem, self.held
+        score = reference.scores(self.q, k, tokens=tokens, **self.options)
+        weights, lse = reference.softmax(score, self.sinks)
+        query_norms = np.linalg.norm(self.q[tokens].astype(np.float32), axis=-1) * abs(problem.softmax_scale)
+        if "logn" in self.options:
+            query_norms *= np.abs(self.options["logn"][tokens, None])
+        dot_error = dot_tolerance(query_norms[..., None], self.key_norms, problem.head_dim)
+        if problem.softcap:
+            dot_error += 4 * UNIT * problem.softcap  # tanh is computed to a few units of 1
+        bounds = attention_tolerance(score, weights, lse, dot_error, self.value_sizes, rounding or Rounding())
+        return reference.weighted_sum(weights, v), lse, *bounds
+
+    def from_given(self, tokens: Ints) -> Array:
+        options: dict[str, Any] = self.given_options | {"q_dtype": "f32"}
+        return reference.attention(self.q, *self.given, tokens=tokens, sinks=self.sinks, **options)[0]
+
+    def _widen(self, keys_and_values: tuple[Array, Array], kv_heads: slice) -> tuple[Array, Array]:
+        k, v = keys_and_values
+        keys, latent = k[:, kv_heads].astype(np.float64), self.problem.latent_dim
+        return keys, keys[..., :latent] if latent else v[:, kv_heads].astype(np.float64)
+
+
+def _slices(count: int, size_of_each: int) -> Iterator[slice]:
+    step = max(1, _BLOCK // max(1, size_of_each))
+    return (slice(begin, min(begin + step, count)) for begin in range(0, count, step))

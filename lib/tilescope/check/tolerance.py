@@ -1,0 +1,105 @@
+"""How far rounding alone can move a result. docs/correctness.md derives these bounds."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from tilescope.check.reference import Floats, weighted_sum
+from tilescope.spec.formats import FORMATS, FloatName, Format
+
+Array = NDArray[Any]
+
+UNIT = FORMATS["f32"].roundoff  # the kernels compute in float32
+_LEAST_WEIGHT = 2.0**-60  # a weight below this may be lost to underflow
+_LOG_RANGE = 50.0  # a key that scores this far under the LSE has no say in the result
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Formats that a kernel rounds to on the way. The C kernels keep all three in float32."""
+
+    scores: FloatName = "f32"
+    weights: FloatName | Literal["int8"] = "f32"  # P, before it meets V
+    output: FloatName = "f32"
+
+
+def attention_tolerance(
+    score: Floats,
+    weights: Floats,
+    lse: Floats,
+    dot_error: Array,
+    value_sizes: Array,
+    rounding: Rounding,
+) -> tuple[Array, Array]:
+    """Bounds for out [token, head, column] and lse [token, head], from the reference's own softmax.
+
+    `dot_error` [token, head, key] is what each score may be off by before it is rounded, and
+    `value_sizes` [key, kv_head, column] the magnitudes that are summed.
+    """
+    lse_size = np.where(np.isfinite(lse), np.abs(lse), 0.0).astype(np.float32)[..., None]
+    p = np.maximum(weights, _LEAST_WEIGHT).astype(np.float32)
+    score_size = np.minimum(np.abs(score), lse_size + _LOG_RANGE).astype(np.float32)
+    score_error = dot_error + np.float32(3 * UNIT + FORMATS[rounding.scores].roundoff) * score_size
+    mean_error = (p * score_error).sum(axis=-1, keepdims=True)
+
+    # Sums drift as the root of their length, and may swallow whole any term under their last bit.
+    terms = (weights > 0).sum(axis=-1, keepdims=True)
+    swallowed = p.sum(axis=-1, keepdims=True, where=p < UNIT)
+    sum_error = (UNIT * (16 + np.sqrt(terms) + 2 * lse_size) + swallowed).astype(np.float32)
+
+    # An error shared by all scores cancels, so a key that holds all the weight cannot lose any.
+    weight_error = p * (np.maximum((1 - 2 * p) * score_error + mean_error, 0) + sum_error) + _LEAST_WEIGHT
+    # What the keys weigh together may be worked out as 1 minus a sink's share, and is then only that exact.
+    sink_share = np.isfinite(lse)[..., None] * np.maximum(1 - p.sum(axis=-1, keepdims=True), 0)
+    weight_error += sum_error * sink_share / max(1, p.shape[-1])
+    if rounding.weights != "f32":
+        weight_error += _weight_rounding(p, FORMATS[rounding.weights])
+    if rounding.output != "f32":
+        weight_error += 2 * FORMATS[rounding.output].roundoff * p  # once for each split, once at the end
+    out_bound = weighted_sum(weight_error, value_sizes) + _smallest_step(FORMATS[rounding.output])
+    return out_bound, (mean_error + sum_error + 2 * UNIT * lse_size)[..., 0]
+
+
+def dot_tolerance(query_norms: Array, key_norms: Array, width: int) -> Array:
+    """Of a float32 dot product: its partial sums stay under the product of the norms."""
+    return np.asarray(np.float32(UNIT * (np.sqrt(width) / 2 + 4)) * query_norms * key_norms)
+
+
+def matmul_tolerance(x_sizes: Array, w_sizes: Array, added: Any = 0.0) -> Array:
+    """[M, N], from the magnitudes [M, K] and [N, K] of what is multiplied, and of what is then added."""
+    return np.asarray(UNIT * (np.sqrt(x_sizes.shape[-1]) + 8) * (x_sizes @ w_sizes.T + added))
+
+
+def storage_bound(original: Array, stored_as: Format, step: Any = 1.0) -> Array:
+    """The most that storing may change each float32 value. `step` is the scale of a quantised format."""
+    size = np.abs(original)
+    if stored_as.name in ("int8", "int4"):
+        # Decoding adds an offset of up to the row's own size, in float32.
+        slack = 8 * UNIT * size.max(axis=-1, keepdims=True, initial=0)
+        return np.asarray(np.float32(stored_as.roundoff * 1.001) * step + slack, np.float32)
+    size *= np.float32(stored_as.roundoff * 1.001)
+    return np.asarray(np.maximum(size, np.float32(_smallest_step(stored_as)) * step, out=size))
+
+
+def storage_excess(original: Array, stored: Array, bound: Array) -> float:
+    """The largest change as a multiple of its bound, so at most 1 when all is well. NaN counts as inf."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        ratio = np.abs(stored - original)
+        ratio /= np.maximum(bound, np.finfo(np.float32).tiny)
+    worst = float(ratio.max(initial=0))
+    return np.inf if np.isnan(worst) else worst
+
+
+def _smallest_step(floating: Format) -> float:
+    return float(ml_dtypes.finfo(floating.storage).smallest_subnormal)
+
+
+def _weight_rounding(p: Array, rounded_to: Format) -> Array:
+    largest = p.max(axis=-1, keepdims=True, initial=0)
+    if rounded_to.name == "int8":
+        return np.asarray(np.minimum(p, largest / 254))
+    # Twice, since some kernels also take the row's sum from the rounded weights.
+    return np.asarray(2 * rounded_to.roundoff * p + np.minimum(p, _smallest_step(rounded_to)))

@@ -1,0 +1,54 @@
+"""The same attention on each way of storing its cache: bytes per token, error and time."""
+
+from typing import Any
+
+from tilescope.run.progress import Progress, quiet
+from tilescope.run.sweep import Point, compare
+from tilescope.spec.attention import Attention
+from tilescope.spec.errors import InputError
+from tilescope.spec.experiment import Experiment
+
+_PLAIN = {
+    "cache": "paged",
+    "dtype": "f16",
+    "layout": "nd",
+    "scaling": "token",
+    "offset": False,
+    "rope_dtype": None,
+}
+
+
+def cache_modes(problem: Attention) -> dict[str, dict[str, Any]]:
+    """The modes that suit a problem, by name, as fields for `Experiment.change`."""
+    modes: dict[str, dict[str, Any]] = {
+        "f32": {"dtype": "f32"},
+        "f16": {},
+        "bf16": {"dtype": "bf16"},
+        "f16 NZ": {"layout": "nz"},
+        "fp8": {"dtype": "fp8"},
+        "int8": {"dtype": "int8"},
+        "int8 with offset": {"dtype": "int8", "offset": True},
+        "int8 per channel": {"dtype": "int8", "scaling": "channel"},
+        "int4": {"dtype": "int4"},
+        "int4, keys per channel": {"dtype": "int4", "scaling": "key-channel"},
+    }
+    if not problem.shared_prefix:
+        modes["f16 contiguous"] = {"cache": "contiguous"}
+    if problem.window:
+        modes["f16 ring"] = {"cache": "ring"}
+    if problem.latent_dim and problem.latent_dim < problem.head_dim:
+        modes["f16, rope apart"] = {"rope_dtype": "f16"}
+        modes["f16 NZ, rope apart"] = {"layout": "nz", "rope_dtype": "f16"}
+        modes["int8 NZ latent, f16 rope"] = {"dtype": "int8", "layout": "nz", "rope_dtype": "f16"}
+    return {name: _PLAIN | fields for name, fields in modes.items()}
+
+
+def compare_cache_modes(
+    experiment: Experiment, *, measure: bool = True, progress: Progress = quiet
+) -> list[Point]:
+    """Every mode stores the same keys and values. Without `measure` there is no error and no measured time."""
+    if not isinstance(experiment.problem, Attention):
+        raise InputError(f"a {experiment.problem.op} has no cache; only attention has")
+    return compare(
+        experiment, list(cache_modes(experiment.problem).items()), measure=measure, progress=progress
+    )

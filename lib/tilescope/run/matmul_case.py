@@ -1,0 +1,67 @@
+"""Builds a matmul experiment's operands, in the formats and axis orders that its problem names."""
+
+from typing import Any
+
+import numpy as np
+
+from tilescope.check.call import Array, MatmulCall
+from tilescope.check.diff import Expected
+from tilescope.check.expect import expect_matmul
+from tilescope.check.reference import int8_step
+from tilescope.kernels.weights import quantize
+from tilescope.run.progress import Progress, quiet
+from tilescope.run.random_data import RandomData, away_from_ties
+from tilescope.run.sample import Sample, rows_to_check
+from tilescope.run.tensor_files import FileData
+from tilescope.spec.experiment import Experiment
+from tilescope.spec.formats import FORMATS
+from tilescope.spec.problem import Matmul
+
+
+class MatmulCase:
+    def __init__(
+        self, experiment: Experiment, sample: Sample, file: FileData | None, progress: Progress = quiet
+    ) -> None:
+        problem: Matmul = sample.problem
+        random = RandomData(experiment.data, experiment.seed)
+
+        def tensor(name: str, *shape: int, members: Any = sample.members) -> Array:
+            progress("Making the operands", 0.0)
+            source = file if file and name in file.parts else random
+            parts = [source.tensor(name, int(member), shape) for member in members]
+            return np.stack(parts) if len(parts) > 1 else parts[0][None]
+
+        x, w = tensor("x", problem.m, problem.k), tensor("w", problem.n, problem.k)
+        options: dict[str, Any] = {}
+        if problem.bias:
+            options["bias"] = tensor("bias", problem.n, members=[0])[0]
+        if problem.accumulate:
+            options["start"] = tensor("y", problem.m, problem.n)
+        if problem.static:
+            step = options["x_scale"] = float(int8_step(x.ravel(), problem.symmetric)[0]) or 1.0
+            if not problem.symmetric:
+                options["x_zero_point"] = -128 - round(min(float(x.min()), 0) / step + 1e-3)
+            x = away_from_ties(x, step)
+        elif problem.activation_bits == 8:
+            x = away_from_ties(x, int8_step(x, problem.symmetric))
+        self.originals = x, w
+
+        progress("Packing the weights", 0.5)
+        if problem.weight_bits > 8:
+            stored_x = _stored(x, problem.dtype, problem.transpose_x)
+            stored_w: Any = _stored(w, problem.dtype, problem.transpose_w)
+        else:
+            stored_x = _stored(x, "f16" if problem.activation_bits == 16 else "f32", problem.transpose_x)
+            stored_w = quantize(w, problem.weight_bits, problem.group, problem.symmetric)
+        self.call = MatmulCall(problem, stored_x, stored_w, **options)
+
+    def expect(self, *, progress: Progress = quiet) -> Expected:
+        rows = rows_to_check(self.call.problem)
+        return expect_matmul(
+            self.call, self.originals, rows, lambda share: progress("Computing the reference", share)
+        )
+
+
+def _stored(values: Array, dtype: str, transposed: bool) -> Array:
+    with np.errstate(over="ignore"):  # the verdict reports a value that its format cannot hold
+        return np.ascontiguousarray(values.swapaxes(1, 2) if transposed else values, FORMATS[dtype].storage)

@@ -1,0 +1,68 @@
+"""An experiment's data and reference, kept for as long as only its schedule, machine or threads change."""
+
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tilescope.check.diff import Expected
+from tilescope.run.attention_case import AttentionCase
+from tilescope.run.matmul_case import MatmulCase
+from tilescope.run.progress import Progress, quiet
+from tilescope.run.sample import Sample, sample_to_run
+from tilescope.run.tensor_files import FileData, open_tensors
+from tilescope.spec.errors import InputError
+from tilescope.spec.experiment import Experiment
+from tilescope.spec.problem import Attention, Matmul
+
+_CASES: dict[str, Any] = {"attention": AttentionCase, "matmul": MatmulCase}
+
+
+@dataclass(eq=False)
+class Prepared:
+    sample: Sample  # the part of the problem that is run: all of it, unless it has a note
+    case: AttentionCase | MatmulCase  # its `call` runs the kernel
+    _expected: Expected | None = field(default=None, repr=False)
+
+    def expected(self, progress: Progress = quiet) -> Expected:
+        if self._expected is None:
+            self._expected = self.case.expect(progress=progress)
+        return self._expected
+
+
+_latest: dict[Any, Prepared] = {}  # holds one, since one may take most of the memory budget
+_lock = threading.Lock()
+
+
+def prepare(experiment: Experiment, progress: Progress = quiet) -> Prepared:
+    problem = experiment.problem
+    if not isinstance(problem, Attention | Matmul):
+        raise InputError(f"op {problem.op!r} can be simulated, but not run by itself")
+    key = (
+        *(problem, experiment.data, experiment.seed, experiment.block_table),
+        *(experiment.tensors, experiment.axes, _file_stamp(experiment.tensors)),
+    )
+    with _lock:
+        if key not in _latest:
+            _latest.clear()
+            sample = sample_to_run(problem)
+            _latest[key] = Prepared(
+                sample, _CASES[problem.op](experiment, sample, _file(experiment), progress)
+            )
+        return _latest[key]
+
+
+def _file(experiment: Experiment) -> FileData | None:
+    if experiment.tensors is None:
+        return None
+    file = open_tensors(experiment.tensors, experiment.axes)
+    file.check_agrees(experiment)
+    return file
+
+
+def _file_stamp(path: str | None) -> Any:
+    try:
+        status = Path(path).expanduser().stat() if path else None
+    except OSError:
+        return None  # opening it gives the message
+    return status and (status.st_ino, status.st_mtime_ns, status.st_size)

@@ -1,0 +1,67 @@
+"""From what a user names (a file, a link, a model, some fields) to one Experiment."""
+
+from typing import Any
+
+from tilescope.run.tensor_files import open_tensors
+from tilescope.spec.attention import Attention
+from tilescope.spec.errors import InputError, suggest
+from tilescope.spec.experiment import Experiment
+from tilescope.spec.experiment_files import from_link, load_experiment
+from tilescope.spec.models import Model, load_model
+
+# What a model decides, and so what choosing another one must replace.
+_MODEL_FIELDS = (
+    *("heads", "kv_heads", "head_dim", "v_dim", "latent_dim", "window", "chunk", "top_k"),
+    *("scale", "softcap", "sinks", "alibi", "logn"),
+)
+
+
+def make_experiment(
+    source: str | Experiment | None = None,
+    /,
+    *,
+    model: str | Model | None = None,
+    layer: str | None = None,
+    **fields: Any,
+) -> Experiment:
+    """Starts from an experiment, its file or its link; then takes a model's layer; then sets `fields`.
+
+    A field may be a value, or text as a flag takes it. With `tensors`, the file's shapes are set too.
+    """
+    base = _open(source)
+    if model is not None:
+        wants_matmul = str(fields.get("op", base.problem.op)).lower() == "matmul"
+        fields = (
+            model_fields(load_model(model) if isinstance(model, str) else model, layer, wants_matmul) | fields
+        )
+    elif layer is not None:
+        raise InputError("layer picks a part of a model; give a model too")
+    if not (path := fields.get("tensors", base.tensors)):
+        return base.change(**fields)
+    axes = fields.get("axes", base.axes)
+    file = open_tensors(path, Experiment().change(axes=axes).axes)
+    experiment = base.change(**file.fields | fields)
+    file.check_agrees(experiment)
+    return experiment
+
+
+def model_fields(model: Model, layer: str | None = None, matmul: bool = False) -> dict[str, Any]:
+    """The fields that make an experiment one of a model's kinds of attention layer, or one of its matmuls."""
+    name = (layer or "").lower()
+    if name in model.matmuls:
+        n, k = model.matmuls[name]
+        return {"op": "matmul", "n": n, "k": k}
+    if matmul:
+        raise InputError(f"layer must name a matmul of {model.name}; {suggest(name, model.matmuls)}")
+    kinds = [kind.name for kind in model.kinds]
+    if name and not name.isdigit() and name not in kinds:
+        raise InputError(f"{model.name} has no layer {layer!r}; {suggest(name, [*kinds, *model.matmuls])}")
+    problem: Attention = model.kind(layer).attention()
+    return {"op": "attention"} | {field: getattr(problem, field) for field in _MODEL_FIELDS}
+
+
+def _open(source: str | Experiment | None) -> Experiment:
+    if source is None or isinstance(source, Experiment):
+        return source or Experiment()
+    is_link = isinstance(source, str) and (source.startswith(("http://", "https://", "?", "v=")))
+    return from_link(source) if is_link else load_experiment(source)

@@ -1,0 +1,133 @@
+"""One experiment with one field changed: simulated in one call, and measured if asked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilescope.plan.buffers import check_buffers
+from tilescope.run.execution import Execution, execute
+from tilescope.run.progress import Progress, part_of, quiet
+from tilescope.run.result import machine_of
+from tilescope.sim import estimate, resolve
+from tilescope.spec.errors import InputError
+from tilescope.spec.experiment import Experiment, fields_for
+from tilescope.spec.field_text import choices, to_text, type_parts
+from tilescope.spec.machine_files import machine_names
+from tilescope.spec.schedule import Schedule
+
+MAX_POINTS = 4096
+
+
+@dataclass(frozen=True)
+class Point:
+    """A figure is None where it was not asked for, or where `note` says why there is none."""
+
+    value: Any
+    predicted_us: float | None = None  # simulated, on the experiment's machine
+    measured_us: float | None = None  # on this CPU
+    ok: bool | None = None
+    kernel_error: float | None = None
+    storage_error: float | None = None
+    bytes_per_token: int | None = None  # of an attention cache, as it is stored
+    note: str = ""
+
+
+def sweep(
+    experiment: Experiment,
+    field: str,
+    values: Sequence[Any] | None = None,
+    *,
+    measure: bool = False,
+    progress: Progress = quiet,
+) -> list[Point]:
+    experiment.value_of(field)  # refuses an unknown name once, not at each point
+    values = sweep_values(experiment, field) if values is None else values
+    return compare(
+        experiment, [(value, {field: value}) for value in values], measure=measure, progress=progress
+    )
+
+
+def sweep_values(experiment: Experiment, field: str) -> list[Any]:
+    """A field's choices, or powers of two around its present value."""
+    current = experiment.value_of(field)
+    if field == "machine":
+        return machine_names()
+    declared = fields_for(experiment.problem.op).get(field)
+    if declared and (options := choices(declared)):
+        return options
+    if not declared or int not in (parts := type_parts(declared.annotation)) or parts[0] is tuple:
+        raise InputError(f"{field} has no natural range; give the values to sweep")
+    if current is None and field in Schedule.model_fields:
+        current = getattr(resolve(experiment.problem, experiment.schedule, experiment.machine), field)
+    if isinstance(current, tuple):
+        current = round(float(np.mean(current)))
+    middle = int(current or 256).bit_length() - 1
+    powers = {1 << power for power in range(max(0, middle - 4), middle + 5)}
+    return sorted(powers if current is None else powers | {current})
+
+
+def compare(
+    experiment: Experiment,
+    variants: Sequence[tuple[Any, dict[str, Any]]],
+    *,
+    measure: bool = False,
+    progress: Progress = quiet,
+) -> list[Point]:
+    """A Point for each (label, changed fields). One that cannot be built or run gets a note."""
+    if len(variants) > MAX_POINTS:
+        raise InputError(f"there are {len(variants):,} values, and the limit is {MAX_POINTS:,}; give fewer")
+    found: list[dict[str, Any]] = [{"value": label} for label, _ in variants]
+    built: dict[int, Experiment] = {}
+    for index, (_, fields) in enumerate(variants):
+        try:
+            built[index] = experiment.change(**fields)
+            found[index]["bytes_per_token"] = _bytes_per_token(built[index])
+        except InputError as error:
+            found[index]["note"] = str(error)
+    for target in {(each.machine, each.threads) for each in built.values()}:
+        members = [index for index, each in built.items() if (each.machine, each.threads) == target]
+        for index, figures in zip(members, _predict([built[index] for index in members]), strict=True):
+            found[index] |= figures
+    for index, each in built.items() if measure else ():
+        try:
+            done = execute(each, part_of(progress, to_text(found[index]["value"]), index, len(found)))
+            found[index] = _measured(done) | found[index]
+        except InputError as error:
+            found[index].setdefault("note", str(error))
+    return [Point(**figures) for figures in found]
+
+
+def _predict(experiments: list[Experiment]) -> list[dict[str, Any]]:
+    """In one call. If the simulator refuses one of them, halving finds out which."""
+    machine = machine_of(experiments[0])
+    try:
+        times = estimate(
+            [each.problem for each in experiments], [each.schedule for each in experiments], machine
+        )
+    except InputError as error:
+        if len(experiments) == 1:
+            return [{"note": str(error)}]
+        half = len(experiments) // 2
+        return _predict(experiments[:half]) + _predict(experiments[half:])
+    return [
+        {"predicted_us": time}
+        if legal
+        else {"note": check_buffers(each.problem, each.schedule, machine).message}
+        for each, time, legal in zip(experiments, times.predicted_us.tolist(), times.legal, strict=True)
+    ]
+
+
+def _measured(done: Execution) -> dict[str, Any]:
+    return {
+        "measured_us": done.measured_us,
+        "ok": done.verdict.ok,
+        "kernel_error": done.verdict.kernel_error,
+        "storage_error": done.verdict.storage_error,
+        "note": done.sample and f"too large to time; checked on {done.sample}",
+    }
+
+
+def _bytes_per_token(experiment: Experiment) -> int | None:
+    return getattr(experiment.problem, "bytes_per_token", None)
