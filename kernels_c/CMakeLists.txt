@@ -31,7 +31,7 @@ install(TARGETS _native DESTINATION tilescope)
 # The same sources, once for each instruction set.
 function(add_isa name)
   add_library(${name} OBJECT
-    attention.c cache.c float_matmul.c pack.c packed_matmul.c panels.c target.c)
+    attention.c cache.c float_matmul.c pack.c packed_matmul.c panels.c rows.c target.c)
   string(TOUPPER ${name} upper)
   target_compile_definitions(${name} PRIVATE TS_TARGET=${name} TS_${upper})
   target_compile_options(${name} PRIVATE ${ARGN})

@@ -5,7 +5,7 @@
  * of memory.
  */
 
-enum { TS_F32, TS_F16, TS_BF16, TS_FP8, TS_INT8, TS_INT4 };
+enum { TS_F32, TS_F16, TS_BF16, TS_FP8, TS_INT8, TS_INT4, TS_INT32 }; /* only row operations read TS_INT32 */
 enum { TS_NO_ALIBI, TS_ALIBI_LINEAR, TS_ALIBI_SQRT };
 
 /* What one task did. Times come from a monotonic clock. */
@@ -96,6 +96,39 @@ typedef struct {
     int32_t exact;     /* out is int32, with no scales */
 } ts_matmul_plan;
 
+/* ---- Row operations ---- */
+
+enum { TS_COPY, TS_RMS_NORM, TS_LAYER_NORM, TS_SOFTMAX, TS_ROPE, TS_ACTIVATION };
+enum { TS_RELU, TS_GELU, TS_GELU_TANH, TS_SWISH, TS_SIGMOID };
+enum { TS_HALVES, TS_ADJACENT, TS_DEINTERLEAVE };
+
+/* Rows of [outer, inner, entries]; a stride of 0 repeats them. `data` is NULL if the operand is not used. */
+typedef struct {
+    uint8_t *data;
+    int64_t outer_stride, inner_stride;
+    int32_t format, group; /* columns that share an entry; above 1, the format is TS_F32 */
+} ts_operand;
+
+/* rows.c gives the order in which the operands are used. */
+typedef struct {
+    ts_operand x, zero, scale, channel_scale, residual, cos, sin, gain, extra_gain, shift, added;
+    ts_operand smoothing, out_scale, out_zero;
+    ts_operand sum, out;         /* written: x + residual, and the result */
+    const ts_quantizer *dynamic; /* or NULL; it fills the arrays that out_scale and out_zero read */
+    float *statistics;           /* [row, 2] if tasks cut the rows of a norm or a softmax; else NULL */
+    int32_t inner_rows, width, kind;
+    int32_t variant;       /* the activation, or RoPE's pairing */
+    int32_t rotated, span; /* RoPE turns this many columns, and partners lie in one span of them */
+    int32_t round_to, bits, group; /* bits is 0 unless the result is codes */
+    int32_t found_nan;             /* written: a NaN was to become a code */
+    float eps, slope;
+} ts_row_call;
+
+typedef struct {
+    const ts_grid_task *tasks; /* NULL measures task_count whole rows, and writes no result */
+    int32_t task_count, threads;
+} ts_row_plan;
+
 typedef struct {
     const char *name;
     int32_t panel; /* columns of packed weights that lie together */
@@ -129,6 +162,8 @@ typedef struct {
     /* A batch of w is a head of the plane. Its rows are w's [n, k], or with `transposed` [k, n]. */
     int (*float_matmul)(const ts_matmul_plan *, const ts_plane *w, int32_t transposed, const float *x,
                         int64_t k, float *out, ts_trace *);
+
+    int (*rows)(const ts_row_plan *, ts_row_call *, ts_trace *);
 } ts_kernels;
 
 /* The builds that this CPU can run, fastest first; NULL past the last. */

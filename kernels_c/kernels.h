@@ -32,3 +32,4 @@ ENTRY_POINT(activation_row_bytes);
 ENTRY_POINT(pack_activations);
 ENTRY_POINT(packed_matmul);
 ENTRY_POINT(float_matmul);
+ENTRY_POINT(rows);

@@ -14,4 +14,5 @@ const ts_kernels TARGET(kernels) = {
     .pack_activations = TARGET(pack_activations),
     .packed_matmul = TARGET(packed_matmul),
     .float_matmul = TARGET(float_matmul),
+    .rows = TARGET(rows),
 };
