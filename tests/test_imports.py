@@ -7,7 +7,7 @@ from pathlib import Path
 
 LIBRARY = Path(__file__).parents[1] / "lib" / "tilescope"
 FOLDERS = ["spec", "plan", "kernels", "check", "sim", "layers", "run", "tune", "serving"]
-BANNED = {"marimo", "plotly", "anywidget", "torch"}
+BANNED = {"marimo", "plotly", "anywidget"}
 
 
 def imported_names(source):

@@ -48,13 +48,14 @@ def test_right_attention_passes_and_wrong_attention_fails(dtype, data):
     assert verdict.ok and verdict.kernel_excess < 0.6, verdict
     prepared = prepare(experiment)
     call = prepared.case.call
-    # With large scores nearly every key has no weight, and dropping one changes nothing.
+    # With large scores nearly every key has no weight, so dropping one changes nothing, and the
+    # scale may show only in the LSE.
     faults = [ScaleOffByATenthOfAPercent, SumMissesItsRescale, MergesInBaseTwo] + [DropsOneKey] * (
         data != "large"
     )
     for fault in faults:
-        output, _ = fault(call, call.plan(experiment.schedule)).run()
-        assert not judge(output, prepared.expected()).ok, fault
+        output, lse = fault(call, call.plan(experiment.schedule)).run()
+        assert not judge(output, prepared.expected(), lse if data == "large" else None).ok, fault
 
 
 @pytest.mark.parametrize("data", DATA)

@@ -26,7 +26,11 @@ def experiment_from(source: str | None, flags: Any) -> Experiment:
 def _flag(name: str, title: str, text: str, is_switch: bool = False) -> tuple[str, Any, Any]:
     # Values stay text here, so that flags, links and files are all read by the same code.
     parameter = Parameter(
-        help=text, group=_GROUPS[title], show_default=False, allow_leading_hyphen=not is_switch
+        help=text,
+        group=_GROUPS[title],
+        show_default=False,
+        metavar=None if is_switch else "X",
+        allow_leading_hyphen=not is_switch,
     )
     return name, Annotated[(bool if is_switch else str) | None, parameter], field(default=None)
 

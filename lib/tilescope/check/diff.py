@@ -55,18 +55,18 @@ def judge(output: Array, expected: Expected, lse: Array | None = None) -> Verdic
     got = table[expected.rows]
     kernel_errors = _distance(got, expected.stored)
     excess = _excess(kernel_errors, expected.tolerance)
-    kernel_excess, tolerance, worst = 0.0, 0.0, ()
+    kernel_excess, tolerance = 0.0, 0.0
+    worst: list[int] = []
     if excess.size:
         row, column = np.unravel_index(excess.argmax(), excess.shape)
         kernel_excess, tolerance = float(excess[row, column]), float(expected.tolerance[row, column])
-        worst = (*np.unravel_index(expected.rows[row], output.shape[:-1]), column)  # type: ignore[assignment]
+        worst = [int(index) for index in (*np.unravel_index(expected.rows[row], output.shape[:-1]), column)]
     lse_excess = 0.0
     if lse is not None and expected.lse is not None and expected.lse_tolerance is not None:
         lse_errors = _distance(lse.ravel()[expected.rows], expected.lse)
         lse_excess = float(_excess(lse_errors, expected.lse_tolerance).max(initial=0))
     not_finite = int((~np.isfinite(table)).sum())
 
-    place = [int(index) for index in worst]
     if expected.storage_excess == np.inf:
         fault = "a stored input is NaN or infinite; it may be too large for its format"
     elif expected.storage_excess > 1:
@@ -74,7 +74,7 @@ def judge(output: Array, expected: Expected, lse: Array | None = None) -> Verdic
     elif not_finite:
         fault = f"{not_finite:,} of {table.size:,} outputs are NaN or infinite"
     elif kernel_excess > 1:
-        fault = f"the output at {place} is off by {kernel_excess:.3g} times what rounding explains"
+        fault = f"the output at {worst} is off by {kernel_excess:.3g} times what rounding explains"
     elif lse_excess > 1:
         fault = f"an LSE is off by {lse_excess:.3g} times what rounding explains"
     else:
@@ -89,7 +89,7 @@ def judge(output: Array, expected: Expected, lse: Array | None = None) -> Verdic
         kernel_excess=np.inf if not_finite else max(kernel_excess, lse_excess),
         storage_excess=expected.storage_excess,
         tolerance=tolerance,
-        worst=tuple(place),
+        worst=tuple(worst),
         checked_rows=len(expected.rows),
         rows=len(table),
     )

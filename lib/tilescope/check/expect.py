@@ -8,7 +8,7 @@ import numpy as np
 from tilescope.check import reference
 from tilescope.check.call import Array, AttentionCall, MatmulCall
 from tilescope.check.diff import Expected
-from tilescope.check.storage import cache_excess, summed_sizes, weights_excess
+from tilescope.check.storage import cache_excess, offset_sizes, weights_excess
 from tilescope.check.tolerance import UNIT, Rounding, attention_tolerance, dot_tolerance, matmul_tolerance
 from tilescope.plan.tiling import Ints
 
@@ -56,8 +56,9 @@ def expect_attention(
                 progress((places[0] + some.stop * kv_heads.stop / problem.kv_heads) / len(tokens))
 
     rows = (tokens[:, None] * problem.heads + np.arange(problem.heads)).ravel()
-    exact, stored, tolerance = (array.reshape(-1, problem.value_dim) for array in (exact, stored, tolerance))
-    return Expected(rows, exact, stored, tolerance, excess, lse.ravel(), lse_tolerance.ravel())
+    return Expected(
+        rows, _table(exact), _table(stored), _table(tolerance), excess, lse.ravel(), lse_tolerance.ravel()
+    )
 
 
 def expect_matmul(
@@ -93,8 +94,11 @@ def expect_matmul(
             excess = max(excess, weights_excess(problem, given, held))
             progress((product + columns.stop / problem.n) / problem.batch)
     checked = (np.arange(problem.batch)[:, None] * problem.m + rows).ravel()
-    exact, stored, tolerance = (array.reshape(-1, problem.n) for array in (exact, stored, tolerance))
-    return Expected(checked, exact, stored, tolerance, excess)
+    return Expected(checked, _table(exact), _table(stored), _table(tolerance), excess)
+
+
+def _table(array: Array) -> Array:
+    return array.reshape(-1, array.shape[-1])
 
 
 def _with_zero_point(values: Array, has_zero_point: bool) -> Array:
@@ -121,8 +125,12 @@ class _HeadBlock:
         self.options = call.reference_options(sequence, self.heads)
         self.given_options = call.reference_options(sequence, self.heads, len(given[0]) - len(held[0]))
         self.held, self.given = self._widen(held, kv_heads), self._widen(given, kv_heads)
-        key_sizes, self.value_sizes = summed_sizes(call.cache, kv_heads, *held)
-        norms = np.sqrt(np.einsum("khd,khd->hk", key_sizes, key_sizes))
+        k, v = held[0][:, kv_heads], held[1][:, kv_heads]
+        self.value_sizes, self.value_offsets = np.abs(v), None
+        if problem.has_offset:
+            key_offsets, self.value_offsets = offset_sizes(call.cache, kv_heads, k, v)
+            k = np.abs(k) + key_offsets
+        norms = np.sqrt(np.einsum("khd,khd->hk", k, k))
         self.key_norms = norms.repeat(problem.group, axis=0)  # [head, key]
 
     def from_stored(self, tokens: Ints, rounding: Rounding | None) -> tuple[Array, Array, Array, Array]:
@@ -136,7 +144,14 @@ class _HeadBlock:
         dot_error = dot_tolerance(query_norms[..., None], self.key_norms, problem.head_dim)
         if problem.softcap:
             dot_error += 4 * UNIT * problem.softcap  # tanh is computed to a few units of 1
-        bounds = attention_tolerance(score, weights, lse, dot_error, self.value_sizes, rounding or Rounding())
+        lse_size = np.abs(lse)
+        if problem.alibi == "left":  # it may be computed as the linear form, plus a constant for each row
+            constant = np.abs(self.options["alibi_slopes"]) * len(k)
+            dot_error += 4 * UNIT * constant[:, None]
+            lse_size += constant
+        bounds = attention_tolerance(
+            score, weights, lse_size, dot_error, self.value_sizes, self.value_offsets, rounding or Rounding()
+        )
         return reference.weighted_sum(weights, v), lse, *bounds
 
     def from_given(self, tokens: Ints) -> Array:

@@ -54,17 +54,17 @@ def cache_excess(cache: KVCache, given: tuple[Array, Array], held: tuple[Array, 
     return worst
 
 
-def summed_sizes(cache: KVCache, kv_heads: slice, k: Array, v: Array) -> tuple[Array, Array]:
-    """Magnitudes of the terms in a kernel's sums, which may add up offsets apart from their codes."""
-    spec, key_sizes = cache.spec, np.abs(k[:, kv_heads])
-    value_sizes = key_sizes[..., : spec.latent_dim] if spec.latent_dim else np.abs(v[:, kv_heads])
-    for plane, sizes in zip(spec.planes, by_plane(spec, key_sizes, value_sizes), strict=True):
-        offset = cache.planes[plane.name].channel_offset
+def offset_sizes(cache: KVCache, kv_heads: slice, k: Array, v: Array) -> tuple[Array, Array]:
+    """Shaped like the k and v of those heads: how much larger a sum's terms are with their offsets apart."""
+    spec, key_offsets = cache.spec, np.zeros_like(k)
+    value_offsets = key_offsets[..., : spec.latent_dim] if spec.latent_dim else np.zeros_like(v)
+    planes = zip(spec.planes, by_plane(spec, k, v), by_plane(spec, key_offsets, value_offsets), strict=True)
+    for plane, values, offsets in planes:
         if plane.token_terms == 2:
-            sizes += sizes.max(axis=-1, keepdims=True)
-        elif offset is not None:
-            sizes += 2 * np.abs(offset[kv_heads])
-    return key_sizes, value_sizes
+            offsets[:] = np.abs(values).max(axis=-1, keepdims=True)
+        elif (by_channel := cache.planes[plane.name].channel_offset) is not None:
+            offsets[:] = 2 * np.abs(by_channel[kv_heads])
+    return key_offsets, value_offsets
 
 
 def weights_excess(problem: Matmul, original: Array, stored: Array) -> float:

@@ -32,12 +32,13 @@ def attention_tolerance(
     lse: Floats,
     dot_error: Array,
     value_sizes: Array,
+    value_offsets: Array | None,
     rounding: Rounding,
 ) -> tuple[Array, Array]:
     """Bounds for out [token, head, column] and lse [token, head], from the reference's own softmax.
 
-    `dot_error` [token, head, key] is what each score may be off by before it is rounded, and
-    `value_sizes` [key, kv_head, column] the magnitudes that are summed.
+    `dot_error` [token, head, key] is what each score may be off by before it is rounded. `value_sizes` and
+    `value_offsets` [key, kv_head, column] are the magnitudes of the values, and of their offsets if any.
     """
     lse_size = np.where(np.isfinite(lse), np.abs(lse), 0.0).astype(np.float32)[..., None]
     p = np.maximum(weights, _LEAST_WEIGHT).astype(np.float32)
@@ -52,14 +53,15 @@ def attention_tolerance(
 
     # An error shared by all scores cancels, so a key that holds all the weight cannot lose any.
     weight_error = p * (np.maximum((1 - 2 * p) * score_error + mean_error, 0) + sum_error) + _LEAST_WEIGHT
-    # What the keys weigh together may be worked out as 1 minus a sink's share, and is then only that exact.
-    sink_share = np.isfinite(lse)[..., None] * np.maximum(1 - p.sum(axis=-1, keepdims=True), 0)
-    weight_error += sum_error * sink_share / max(1, p.shape[-1])
     if rounding.weights != "f32":
         weight_error += _weight_rounding(p, FORMATS[rounding.weights])
     if rounding.output != "f32":
         weight_error += 2 * FORMATS[rounding.output].roundoff * p  # once for each split, once at the end
     out_bound = weighted_sum(weight_error, value_sizes) + _smallest_step(FORMATS[rounding.output])
+    if value_offsets is not None:
+        # Offsets may be summed apart from their codes, and weighted by 1 minus the share of a sink.
+        sink_share = np.isfinite(lse)[..., None] * np.maximum(1 - p.sum(axis=-1, keepdims=True), 0)
+        out_bound += sum_error * weighted_sum(p + sink_share / max(1, p.shape[-1]), value_offsets)
     return out_bound, (mean_error + sum_error + 2 * UNIT * lse_size)[..., 0]
 
 
@@ -94,7 +96,7 @@ def storage_excess(original: Array, stored: Array, bound: Array) -> float:
 
 
 def _smallest_step(floating: Format) -> float:
-    return float(ml_dtypes.finfo(floating.storage).smallest_subnormal)
+    return float(ml_dtypes.finfo(floating.storage).smallest_subnormal)  # type: ignore[no-untyped-call]
 
 
 def _weight_rounding(p: Array, rounded_to: Format) -> Array:

@@ -46,7 +46,7 @@ def cache_modes(problem: Attention) -> dict[str, dict[str, Any]]:
 def compare_cache_modes(
     experiment: Experiment, *, measure: bool = True, progress: Progress = quiet
 ) -> list[Point]:
-    """Every mode stores the same keys and values. Without `measure` there is no error and no measured time."""
+    """Every mode stores the same keys and values. Without `measure`, only size and simulated time."""
     if not isinstance(experiment.problem, Attention):
         raise InputError(f"a {experiment.problem.op} has no cache; only attention has")
     return compare(

@@ -52,7 +52,7 @@ class MatmulCase:
             stored_w: Any = _stored(w, problem.dtype, problem.transpose_w)
         else:
             stored_x = _stored(x, "f16" if problem.activation_bits == 16 else "f32", problem.transpose_x)
-            stored_w = quantize(w, problem.weight_bits, problem.group, problem.symmetric)
+            stored_w = quantize(w, problem.weight_bits, problem.group, symmetric=problem.symmetric)
         self.call = MatmulCall(problem, stored_x, stored_w, **options)
 
     def expect(self, *, progress: Progress = quiet) -> Expected:

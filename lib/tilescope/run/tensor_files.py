@@ -26,7 +26,8 @@ _MOST_HEADS_OF_A_MODEL = 256
 _SAFETENSORS_TYPES: dict[str, Any] = {
     "BOOL": np.bool_, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E5M2": ml_dtypes.float8_e5m2, "F16": "<f2", "F32": "<f4", "F64": "<f8",
-    "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8", "U8": "u1", "U16": "<u2", "U32": "<u4", "U64": "<u8",
+    "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8",
+    "U8": "u1", "U16": "<u2", "U32": "<u4", "U64": "<u8",
 }  # fmt: skip
 
 
@@ -68,7 +69,7 @@ def _read_npz(path: str | Path, content: bytes) -> dict[str, Array]:
 def _read_safetensors(content: bytes) -> dict[str, Array]:
     return {
         name: np.frombuffer(entry["data"], _SAFETENSORS_TYPES[entry["dtype"]]).reshape(entry["shape"])
-        for name, entry in safetensors.deserialize(content)
+        for name, entry in safetensors.deserialize(content)  # type: ignore[no-untyped-call]
     }
 
 
@@ -142,7 +143,7 @@ def _matmul(arrays: dict[str, Array]) -> FileData:
 
 
 def _attention(arrays: dict[str, Array], axes: str | None) -> FileData:
-    tensors = {name: arrays[name] for name in ("q", "k", "v") if name in arrays}
+    tensors: dict[str, Array] = {name: arrays[name] for name in ("q", "k", "v") if name in arrays}
     q, k, v = tensors["q"], tensors["k"], tensors.get("v", tensors["k"])
     shapes = ", ".join(f"{name} {array.shape}" for name, array in tensors.items())
     if not (2 <= q.ndim == k.ndim <= 4) or q.shape[-1] != k.shape[-1] or k.shape[:-1] != v.shape[:-1]:

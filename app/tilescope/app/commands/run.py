@@ -17,19 +17,7 @@ from tilescope.spec.problem import Attention, Problem
 from tilescope.spec.saving import save_text
 
 _LABEL_WIDTH, _LINE_WIDTH = 11, 110
-_ALWAYS_SHOWN = {
-    "batch",
-    "kv_len",
-    "q_len",
-    "heads",
-    "kv_heads",
-    "head_dim",
-    "page_size",
-    "m",
-    "n",
-    "k",
-    "dtype",
-}
+_ALWAYS_SHOWN = {"batch", "kv_len", "q_len", "heads", "kv_heads", "head_dim", "m", "n", "k", "dtype"}
 
 
 def run(
@@ -70,6 +58,8 @@ def _report(result: Result) -> str:
     timing, part = done.timing, "the sample" if done.sample else "the output"
     threads = f"{done.threads_used} of {done.threads}" if done.threads_used < done.threads else done.threads
     checked = f" Checked {verdict.checked_rows:,} of {verdict.rows:,} rows of {part}."
+    tolerance = f"{verdict.kernel_excess:.1%} of its tolerance"
+    took = format_us(timing.median_us) + (" for the sample alone," if done.sample else "")
     lines = [
         ("Problem", _describe(result.experiment.problem)),
         (
@@ -80,13 +70,13 @@ def _report(result: Result) -> str:
         ("Verdict", f"{verdict.summary}.{checked if verdict.checked_rows < verdict.rows else ''}"),
         (
             "Error",
-            f"The kernel added {verdict.kernel_error:.2g} ({verdict.kernel_excess:.1%} of its tolerance) and "
+            f"The kernel added {verdict.kernel_error:.2g} ({tolerance}) and "
             f"storage lost {verdict.storage_error:.2g}, on outputs of up to {verdict.output_size:.3g}.",
         ),
         (
             "Measured",
-            f"{format_us(timing.median_us)}{' for the sample alone,' if done.sample else ''} on this CPU "
-            f"({done.isa}, threads: {threads}; median of {timing.repeats}, best {format_us(timing.best_us)}).",
+            f"{took} on this CPU ({done.isa}, threads: {threads}; "
+            f"median of {timing.repeats}, best {format_us(timing.best_us)}).",
         ),
         (
             "Simulated",

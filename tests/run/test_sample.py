@@ -1,0 +1,85 @@
+"""Sizes are chosen without any data, so real sizes cost nothing here."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+from experiments import attention_experiments, make
+from tilescope.run import prepared, sample
+from tilescope.run.execution import execute
+from tilescope.run.request import make_experiment
+from tilescope.run.result import run_experiment
+from tilescope.run.sample import sample_to_run, tokens_to_check
+from tilescope.spec.errors import InputError
+
+
+@pytest.mark.parametrize(
+    ("model", "batch"), [("deepseek-v3", 4), ("deepseek-v3", 32), ("llama-3.1-8b", 4), ("llama-3.1-8b", 32)]
+)
+def test_usual_sizes_run_and_are_checked_in_full(model, batch):
+    problem = make_experiment(model=model, batch=batch, kv_len=4096).problem
+    assert sample_to_run(problem).note == ""
+    assert len(tokens_to_check(problem, problem.kv_lens)) == batch
+
+
+def test_a_sample_keeps_the_longest_sequence_and_says_what_it_is():
+    problem = make_experiment(model="deepseek-v3", batch=200, q_len=2, kv_len="1k..32k").problem
+    part = sample_to_run(problem)
+    assert part.note == f"{part.problem.batch} of 200 sequences"
+    assert (part.problem.kv_lens == problem.kv_lens[part.members]).all()
+    assert part.problem.kv_lens.max() == problem.kv_lens.max()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"batch": 65536, "kv_len": "16m", "q_len": "16m", "heads": 4096, "head_dim": 8192, "bias": True},
+        {"page_size": "16m", "heads": 64, "kv_heads": 64, "head_dim": 8192},
+        {"top_k": "16m", "q_len": 200},
+        {"m": "16m", "n": "16m", "k": "16m", "batch": 65536},
+    ],
+)
+def test_the_largest_problems_still_have_a_sample(fields):
+    assert " of " in sample_to_run(make(**fields).problem).note
+
+
+def test_a_long_prefill_is_checked_at_both_ends():
+    problem = make_experiment(model="llama-3.1-8b", kv_len=4096, q_len=4096).problem
+    tokens = tokens_to_check(problem, problem.kv_lens)
+    assert sample_to_run(problem).note == "" and 16 < len(tokens) < 4096
+    assert (tokens[0], tokens[-1]) == (0, 4095)
+
+
+@settings(max_examples=60)
+@given(attention_experiments())
+def test_every_cut_of_every_kind_of_problem_is_valid(experiment):
+    whole = sample.Sample(experiment.problem, np.arange(experiment.problem.batch), "")
+    for cut in sample._cuts(whole):
+        assert sample._differences(experiment.problem, cut.problem)
+
+
+def test_a_sample_is_simulated_in_full_and_has_no_measured_time(monkeypatch):
+    experiment = make(batch=40, kv_len=301)
+    monkeypatch.setattr(sample, "RUN_SECONDS", 0.04)
+    monkeypatch.setattr(sample, "CHECK_SECONDS", 0.002)
+    result = run_experiment(experiment)
+    summary = result.summary()
+    assert summary["ok"] and summary["sample"].endswith("of 40 sequences")
+    assert summary["measured_us"] is None and summary["sample_us"] > 0
+    assert 0 < summary["checked_rows"] < summary["rows"]
+    assert result.simulation.problem == experiment.problem
+    assert np.isnan(result.execution.error_map.kernel).any()
+
+
+def test_data_and_reference_outlive_a_change_of_schedule_but_not_of_data():
+    first = prepared.prepare(make())
+    expected = first.expected()
+    assert prepared.prepare(make(tile_kv=8, machine="h100", threads=1)).expected() is expected
+    other = prepared.prepare(make(seed=1))
+    assert not np.array_equal(other.case.call.q, first.case.call.q)
+    assert np.array_equal(prepared.prepare(make()).case.call.q, first.case.call.q)
+
+
+def test_splits_that_would_take_too_much_memory_are_refused():
+    with pytest.raises(InputError, match="larger split_kv"):
+        execute(make(heads=512, kv_heads=1, head_dim=4, v_dim=512, kv_len=2048, split_kv=1))
