@@ -12,7 +12,7 @@ from tilescope.run.prepared import prepare
 def test_counts_match_the_table(experiment):
     pages = page_map(experiment)
     problem, table = pages.problem, pages.table()
-    slots = [held_slots(problem, row, sequence) for sequence, row in enumerate(table)]
+    slots = [held_slots(problem, *row) for row in zip(table, problem.kv_lens, problem.q_lens, strict=True)]
     held = np.concatenate(slots)
     held = held[held >= 0]
     assert table.max() < pages.pool_pages

@@ -57,6 +57,12 @@ def test_stop(worker):
     assert worker.submit(execute, SMALL).result(WAIT).verdict.ok
 
 
+def test_raising_from_progress_stops_the_work(worker):
+    with pytest.raises(ZeroDivisionError):
+        worker.submit(walk_experiment, SLOW, progress=lambda stage, share: 1 / 0).result(WAIT)
+    assert worker.submit(execute, SMALL).result(WAIT).verdict.ok
+
+
 def test_a_crash_fails_one_request_only(worker):
     slow = start_slow_work(worker)
     os.kill(worker.pid, signal.SIGKILL)

@@ -57,7 +57,10 @@ class AttentionCall:
 
     def slots(self, sequence: int) -> Array:
         """The slot of each position, or -1 where the cache no longer holds it."""
-        return held_slots(self.problem, self.block_table[sequence], sequence)
+        tokens = self.token_range(sequence)
+        return held_slots(
+            self.problem, self.block_table[sequence], self.kv_lens[sequence], tokens.stop - tokens.start
+        )
 
     def reference_options(self, sequence: int, heads: slice, dropped: int = 0) -> dict[str, Any]:
         """For `reference.scores`, as if `dropped` more keys stood before those that were kept."""
@@ -74,6 +77,10 @@ class AttentionCall:
         if self.alibi_slopes is not None:
             options["alibi_slopes"] = self.alibi_slopes[sequence, heads]
         return options
+
+    @cached_property
+    def kv_lens(self) -> Array:
+        return self.problem.kv_lens
 
     @cached_property
     def _token_starts(self) -> list[int]:
@@ -93,9 +100,8 @@ class AttentionCall:
         return options
 
 
-def held_slots(problem: Attention, table_row: Array, sequence: int) -> Array:
+def held_slots(problem: Attention, table_row: Array, kv_len: int, q_len: int) -> Array:
     """The slot of each position of a sequence. It is -1 for a freed page, and where a ring has moved on."""
-    kv_len, q_len = int(problem.kv_lens[sequence]), int(problem.q_lens[sequence])
     page, row = np.divmod(np.arange(kv_len), problem.page_size)
     pages = table_row[page].astype(np.int64)
     slots = np.where(pages < 0, -1, pages * problem.page_size + row)

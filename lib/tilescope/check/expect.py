@@ -1,6 +1,7 @@
 """What a call must return, worked out with the reference in blocks that bound its memory."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -46,18 +47,32 @@ def expect_attention(
         if originals:
             excess = max(excess, cache_excess(call.cache, given, held, slots >= 0))
         for kv_heads in _slices(problem.kv_heads, len(slots) * problem.head_dim):
-            block = _HeadBlock(call, sequence, kv_heads, held, given)
-            heads = block.heads
-            for some in _slices(len(places), len(given[0]) * (heads.stop - heads.start)):
+            heads = slice(kv_heads.start * problem.group, kv_heads.stop * problem.group)
+            blocks = list(_slices(len(places), len(given[0]) * (heads.stop - heads.start)))
+            chosen = tokens[places] - call.token_range(sequence).start
+            # One float64 copy of the keys at a time: it is the largest thing here.
+            keys = _HeadBlock(call, sequence, kv_heads, held)
+            for some in blocks:
                 at = places[some], heads
-                chosen = tokens[places[some]] - call.token_range(sequence).start
-                stored[at], lse[at], tolerance[at], lse_tolerance[at] = block.from_stored(chosen, rounding)
-                exact[at] = block.from_given(chosen) if originals else stored[at]
+                stored[at], lse[at], tolerance[at], lse_tolerance[at] = keys.bounded(chosen[some], rounding)
                 progress((places[0] + some.stop * kv_heads.stop / problem.kv_heads) / len(tokens))
+            del keys
+            if originals:
+                keys = _HeadBlock(call, sequence, kv_heads, given)
+                for some in blocks:
+                    exact[places[some], heads] = keys.exact(chosen[some])
+                del keys
+        del held, given
 
     rows = (tokens[:, None] * problem.heads + np.arange(problem.heads)).ravel()
     return Expected(
-        rows, _table(exact), _table(stored), _table(tolerance), excess, lse.ravel(), lse_tolerance.ravel()
+        rows,
+        _table(exact if originals else stored),
+        _table(stored),
+        _table(tolerance),
+        excess,
+        lse.ravel(),
+        lse_tolerance.ravel(),
     )
 
 
@@ -111,57 +126,52 @@ class _HeadBlock:
     """Some KV heads of one sequence, and the query heads that read them."""
 
     def __init__(
-        self,
-        call: AttentionCall,
-        sequence: int,
-        kv_heads: slice,
-        held: tuple[Array, Array],
-        given: tuple[Array, Array],
+        self, call: AttentionCall, sequence: int, kv_heads: slice, rows: tuple[Array, Array]
     ) -> None:
-        self.problem = problem = call.problem
-        self.heads = slice(kv_heads.start * problem.group, kv_heads.stop * problem.group)
-        self.q = call.q[call.token_range(sequence), self.heads]
-        self.sinks = None if call.sinks is None else call.sinks[self.heads]
-        self.options = call.reference_options(sequence, self.heads)
-        self.given_options = call.reference_options(sequence, self.heads, len(given[0]) - len(held[0]))
-        self.held, self.given = self._widen(held, kv_heads), self._widen(given, kv_heads)
-        k, v = held[0][:, kv_heads], held[1][:, kv_heads]
-        self.value_sizes, self.value_offsets = np.abs(v), None
-        if problem.has_offset:
-            key_offsets, self.value_offsets = offset_sizes(call.cache, kv_heads, k, v)
-            k = np.abs(k) + key_offsets
-        norms = np.sqrt(np.einsum("khd,khd->hk", k, k))
-        self.key_norms = norms.repeat(problem.group, axis=0)  # [head, key]
+        self.call, self.kv_heads, problem = call, kv_heads, call.problem
+        heads = slice(kv_heads.start * problem.group, kv_heads.stop * problem.group)
+        self.q = call.q[call.token_range(sequence), heads]
+        self.sinks = None if call.sinks is None else call.sinks[heads]
+        self.narrow = rows[0][:, kv_heads], rows[1][:, kv_heads]
+        self.k = self.narrow[0].astype(np.float64)
+        self.v = (
+            self.k[..., : problem.latent_dim] if problem.latent_dim else self.narrow[1].astype(np.float64)
+        )
+        self.options = call.reference_options(sequence, heads, len(self.k) - int(call.kv_lens[sequence]))
 
-    def from_stored(self, tokens: Ints, rounding: Rounding | None) -> tuple[Array, Array, Array, Array]:
+    def exact(self, tokens: Ints) -> Array:
+        options: dict[str, Any] = self.options | {"q_dtype": "f32"}
+        return reference.attention(self.q, self.k, self.v, tokens=tokens, sinks=self.sinks, **options)[0]
+
+    def bounded(self, tokens: Ints, rounding: Rounding | None) -> tuple[Array, Array, Array, Array]:
         """out and lse, then their tolerances."""
-        problem, (k, v) = self.problem, self.held
-        score = reference.scores(self.q, k, tokens=tokens, **self.options)
+        problem, (key_norms, sizes, offsets) = self.call.problem, self._sizes
+        score = reference.scores(self.q, self.k, tokens=tokens, **self.options)
         weights, lse = reference.softmax(score, self.sinks)
         query_norms = np.linalg.norm(self.q[tokens].astype(np.float32), axis=-1) * abs(problem.softmax_scale)
         if "logn" in self.options:
             query_norms *= np.abs(self.options["logn"][tokens, None])
-        dot_error = dot_tolerance(query_norms[..., None], self.key_norms, problem.head_dim)
+        dot_error, lse_size = dot_tolerance(query_norms[..., None], key_norms, problem.head_dim), np.abs(lse)
         if problem.softcap:
             dot_error += 4 * UNIT * problem.softcap  # tanh is computed to a few units of 1
-        lse_size = np.abs(lse)
         if problem.alibi == "left":  # it may be computed as the linear form, plus a constant for each row
-            constant = np.abs(self.options["alibi_slopes"]) * len(k)
+            constant = np.abs(self.options["alibi_slopes"]) * len(self.k)
             dot_error += 4 * UNIT * constant[:, None]
             lse_size += constant
         bounds = attention_tolerance(
-            score, weights, lse_size, dot_error, self.value_sizes, self.value_offsets, rounding or Rounding()
+            score, weights, lse_size, dot_error, sizes, offsets, rounding or Rounding()
         )
-        return reference.weighted_sum(weights, v), lse, *bounds
+        return reference.weighted_sum(weights, self.v), lse, *bounds
 
-    def from_given(self, tokens: Ints) -> Array:
-        options: dict[str, Any] = self.given_options | {"q_dtype": "f32"}
-        return reference.attention(self.q, *self.given, tokens=tokens, sinks=self.sinks, **options)[0]
-
-    def _widen(self, keys_and_values: tuple[Array, Array], kv_heads: slice) -> tuple[Array, Array]:
-        k, v = keys_and_values
-        keys, latent = k[:, kv_heads].astype(np.float64), self.problem.latent_dim
-        return keys, keys[..., :latent] if latent else v[:, kv_heads].astype(np.float64)
+    @cached_property
+    def _sizes(self) -> tuple[Array, Array, Array | None]:
+        """The keys' norms [head, key], and the magnitudes of the values and of their offsets."""
+        (k, v), value_offsets = self.narrow, None
+        if self.call.problem.has_offset:
+            key_offsets, value_offsets = offset_sizes(self.call.cache, self.kv_heads, k, v)
+            k = np.abs(k) + key_offsets
+        norms = np.sqrt(np.einsum("khd,khd->hk", k, k))
+        return norms.repeat(self.call.problem.group, axis=0), np.abs(v), value_offsets
 
 
 def _slices(count: int, size_of_each: int) -> Iterator[slice]:

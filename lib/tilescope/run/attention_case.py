@@ -34,7 +34,8 @@ class AttentionCase:
     ) -> None:
         self._problem: Attention = sample.problem
         self._stored = self._problem.as_stored()
-        self._members = sample.members
+        self._members, self._full_lens = sample.members, self._problem.kv_lens
+        self._lens = np.column_stack([self._stored.kv_lens, self._stored.q_lens]).tolist()  # as stored
         self._random, self._file = RandomData(experiment.data, experiment.seed), file
         # With per-head compression, each sequence is stored as one for each of its KV heads.
         self._parts = self._problem.kv_heads if self._problem.head_keep else 1
@@ -80,7 +81,7 @@ class AttentionCase:
 
     def _keys_and_values(self, sequence: int) -> tuple[Array, Array]:
         problem = self._problem
-        shape = int(problem.kv_lens[sequence]), problem.kv_heads
+        shape = int(self._full_lens[sequence]), problem.kv_heads
         k = self._tensor("k", sequence, *shape, problem.head_dim)
         if problem.latent_dim:
             return k, k[..., : problem.latent_dim]
@@ -97,7 +98,7 @@ class AttentionCase:
 
     def _kept(self, sequence: int) -> tuple[Array, Array]:
         k, v = self.originals(sequence)
-        first = len(k) - self._stored.kv_lens[sequence]
+        first = len(k) - self._lens[sequence][0]
         return k[first:], v[first:]
 
     def _filled_cache(self, table: Array, pool: int, progress: Progress) -> KVCache:
@@ -110,11 +111,12 @@ class AttentionCase:
         cache.fill_nan()
         step = max(1, _WRITE_ELEMENTS // (stored.kv_heads * stored.head_dim))
         for sequence in range(stored.batch):
-            (k, v), slots = self._kept(sequence), held_slots(stored, table[sequence], sequence)
+            (k, v), slots = self._kept(sequence), held_slots(stored, table[sequence], *self._lens[sequence])
             for begin in range(0, len(slots), step):
                 progress("Filling the cache", (sequence + begin / len(slots)) / stored.batch)
                 rows = slice(begin, begin + step)
                 cache.write(slots[rows], k[rows], None if stored.latent_dim else v[rows])
+            del k, v  # before the next sequence is made
         return cache
 
     def _channel_terms(self, progress: Progress) -> dict[str, Array]:
@@ -181,7 +183,7 @@ class AttentionCase:
     def _indices(self, sequence: int) -> Array:
         """Distinct positions that each token may see, in no order, as an indexer would pick them."""
         stored = self._stored
-        kv_len, q_len, count = int(stored.kv_lens[sequence]), int(stored.q_lens[sequence]), stored.top_k or 0
+        (kv_len, q_len), count = self._lens[sequence], stored.top_k or 0
         if self._file and "indices" in self._file.parts:
             listed = self._file.parts["indices"][self._members[sequence]][:q_len, :count].astype(np.int32)
             return np.where(listed < kv_len, listed, -1)

@@ -1,5 +1,6 @@
 """From what a user names (a file, a link, a model, some fields) to one Experiment."""
 
+from pathlib import Path
 from typing import Any
 
 from tilescope.run.tensor_files import open_tensors
@@ -17,10 +18,10 @@ _MODEL_FIELDS = (
 
 
 def make_experiment(
-    source: str | Experiment | None = None,
+    source: str | Path | Experiment | None = None,
     /,
     *,
-    model: str | Model | None = None,
+    model: str | Path | Model | None = None,
     layer: str | None = None,
     **fields: Any,
 ) -> Experiment:
@@ -32,7 +33,8 @@ def make_experiment(
     if model is not None:
         wants_matmul = str(fields.get("op", base.problem.op)).lower() == "matmul"
         fields = (
-            model_fields(load_model(model) if isinstance(model, str) else model, layer, wants_matmul) | fields
+            model_fields(model if isinstance(model, Model) else load_model(model), layer, wants_matmul)
+            | fields
         )
     elif layer is not None:
         raise InputError("layer picks a part of a model; give a model too")
@@ -60,7 +62,7 @@ def model_fields(model: Model, layer: str | None = None, matmul: bool = False) -
     return {"op": "attention"} | {field: getattr(problem, field) for field in _MODEL_FIELDS}
 
 
-def _open(source: str | Experiment | None) -> Experiment:
+def _open(source: str | Path | Experiment | None) -> Experiment:
     if source is None or isinstance(source, Experiment):
         return source or Experiment()
     is_link = isinstance(source, str) and (source.startswith(("http://", "https://", "?", "v=")))

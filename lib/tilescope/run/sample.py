@@ -14,7 +14,7 @@ from tilescope.run.pages import PageMap
 from tilescope.spec.errors import InputError
 from tilescope.spec.problem import Attention, Matmul
 
-MEMORY_BYTES = 2.5e9
+MEMORY_BYTES = 2.7e9
 RUN_SECONDS = 10.0  # to make the data, and to run the kernel three times
 CHECK_SECONDS = 6.0
 _SAMPLE_SHARE = 0.25  # of the time: what is only a sample anyway should be quick
@@ -49,14 +49,14 @@ def tokens_to_check(problem: Attention, kv_lens: Ints) -> Ints:
     `problem` is as stored, and `kv_lens` are its lengths before any compression.
     """
     q_lens = problem.q_lens
-    reading = 3e-4 + 1.2e-8 * kv_lens * problem.kv_heads * _key_width(problem)
+    reading = 1e-3 + 1.2e-8 * kv_lens * problem.kv_heads * _key_width(problem)
     each_key = 4e-8 + 1.1e-10 * (problem.head_dim + problem.value_dim)
     each_token = problem.heads * (kv_lens * each_key + 6e-7 * problem.value_dim)
     if (reading + q_lens * each_token).sum() <= CHECK_SECONDS:
         return np.arange(q_lens.sum())
     budget = CHECK_SECONDS * _SAMPLE_SHARE
     least = (reading + np.minimum(q_lens, 8) * each_token).mean()
-    chosen = _spread_by_length(kv_lens * (q_lens > 0), max(1, int(budget / least)))
+    chosen = _spread_by_length(kv_lens * (q_lens > 0), max(2, int(budget / least)))
     starts, picked = q_lens.cumsum() - q_lens, []
     for sequence in chosen:
         count = max(2, int((budget / len(chosen) - reading[sequence]) / each_token[sequence]))
@@ -85,8 +85,12 @@ def _attention_load(problem: Attention, time_share: float) -> float:
     cells = q_lens.sum() * ((problem.bias or bool(problem.tree)) * kv_lens.max() + (problem.top_k or 0))
     memory = (
         pages.pool_pages * stored.page_size * stored.bytes_per_token
-        + longest * width * (10 * problem.kv_heads + 22)  # one sequence, and one of its heads in float64
-        + longest * problem.group * 64  # one token's scores
+        + longest
+        * width
+        * (
+            9 * problem.kv_heads + 14 + 8 * problem.has_offset
+        )  # one sequence, and one of its heads in float64
+        + longest * problem.group * 44  # one token's scores
         + 4 * queries
         + 12 * cells
         + 64.0 * stored.batch * int(pages.logical_pages.max())

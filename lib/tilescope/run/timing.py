@@ -9,7 +9,7 @@ from tilescope.run.progress import Progress, quiet
 
 _SECONDS = 0.25  # to spend on repeats
 _FEWEST, _MOST = 3, 25
-_SLOW_SECONDS = 1.0  # a call this long varies little, and one repeat will do
+_SLOW_SECONDS = 0.8  # calls that take this long together vary little, so fewer will do
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,6 @@ def time_call(call: Callable[[], object], progress: Progress = quiet) -> Timing:
         start = time.perf_counter()
         call()
         seconds.append(time.perf_counter() - start)
-        if min(seconds) > _SLOW_SECONDS:
+        if sum(seconds) > _SLOW_SECONDS:
             break
     return Timing(median(seconds) * 1e6, min(seconds) * 1e6, max(seconds) * 1e6, len(seconds))

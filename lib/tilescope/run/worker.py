@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
@@ -119,12 +119,19 @@ class Worker:
         self._running = number if event in ("started", "progress") else None
         if number != self._number or self._future.done():
             return
-        if event == "progress":
-            self._progress(*detail)
-        elif event == "result":
-            self._future.set_result(wire.decode(detail))
-        elif event in ("refused", "failed"):
-            self._future.set_exception((InputError if event == "refused" else WorkerError)(detail))
+        future = self._future
+        try:
+            if event == "progress":
+                self._progress(*detail)
+            elif event == "result":
+                future.set_result(wire.decode(detail))
+            elif event in ("refused", "failed"):
+                raise (InputError if event == "refused" else WorkerError)(detail)
+        except Exception as error:  # the caller's `progress` may raise too, and this thread must go on
+            with suppress(InvalidStateError):
+                future.set_exception(error)
+            if event == "progress" and future is self._future:
+                self.stop()
 
     def _recover(self, status: int) -> None:
         died_on, self._process, self._running = self._running, None, None
