@@ -1,5 +1,6 @@
 """A Problem is one of four operations. Attention, the largest, has its own file."""
 
+from math import isqrt
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -11,6 +12,8 @@ from tilescope.spec.limits import MAX_BATCH, MAX_DIMENSION
 from tilescope.spec.value import Value, knob
 
 __all__ = ["MATMUL_BITS", "Attention", "Matmul", "Problem", "RowOp", "Transfer"]
+
+MAX_ROWS_MOVED = (1 << 31) - 1  # a transfer that is only priced may move every key of a large batch
 
 MatmulFormat = Literal["f32", "f16", "bf16", "w8a8", "w8a16", "w4a16", "w4a8"]
 MATMUL_BITS: dict[str, tuple[int, int]] = {  # of a weight, and of an activation
@@ -64,6 +67,18 @@ class Matmul(Value):
 
 
 RowKind = Literal["rms_norm", "layer_norm", "rope", "softmax", "activation", "quantize", "dequantize"]
+Activation = Literal["relu", "gelu", "gelu_tanh", "gelu_fast", "swish", "sigmoid"]
+Pairing = Literal["half", "quarter", "interleaved", "deinterleave"]
+ScaleSharing = Literal["row", "group", "channel", "tensor"]
+
+_NORMS = ("rms_norm", "layer_norm")
+_KINDS_WITH = {
+    "gemma": _NORMS, "beta": _NORMS, "eps": _NORMS, "residual": _NORMS, "function": ("activation",),
+    "gated": ("activation",), "pairing": ("rope",), "rotary_dim": ("rope",), "codes": ("dequantize",),
+    "int8_output": (*_NORMS, "activation"),
+}  # fmt: skip
+_OF_QUANTISING = ("bits", "static", "smoothing")
+_OF_ANY_CODES = ("per", "group", "symmetric")
 
 
 class RowOp(Value):
@@ -75,16 +90,87 @@ class RowOp(Value):
     width: int = knob(1024, "Columns", ge=1, le=MAX_DIMENSION)
     dtype: FloatName = knob("f16", "Working format")
 
+    eps: float = knob(1e-5, "Added to the variance in a norm", ge=0, le=1e30)
+    gemma: bool = knob(False, "A norm multiplies by 1 + gamma")
+    beta: bool = knob(False, "A norm adds beta to each column")
+    residual: Literal["before", "after"] | None = knob(None, "A second tensor is added around the norm")
+    function: Activation = knob("swish", "The activation")
+    gated: bool = knob(False, "The activation is multiplied by a second tensor, as in SwiGLU")
+    pairing: Pairing = knob("half", "Which columns RoPE turns together")
+    rotary_dim: int | None = knob(None, "Leading columns that RoPE turns; all if not given", ge=2)
+
+    int8_output: bool = knob(False, "The result is quantised")
+    bits: int = knob(8, "Bits of a code", ge=2, le=8)
+    per: ScaleSharing = knob("row", "What shares a scale")
+    group: int | None = knob(None, "Columns in a group", ge=1)
+    symmetric: bool = knob(True, "Quantise around zero, with no zero points")
+    static: bool = knob(False, "Scales are fixed beforehand")
+    smoothing: bool = knob(False, "Each column is multiplied by a factor before it is quantised")
+    codes: Literal["int32", "int8"] = knob(
+        "int32", "What is dequantised: a matmul's sums, which also have a scale for each column, or codes"
+    )
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        for name, field in type(self).model_fields.items():
+            if getattr(self, name) != field.default and not self.uses(name):
+                raise InputError(f"{name} does not apply to this {self.kind}; leave it out")
+        if (self.per == "group") != (self.group is not None):
+            raise InputError("per='group' and group go together; give both or neither")
+        if self.int8_output and not self.static and self.per in ("channel", "tensor"):
+            raise InputError(
+                f"per={self.per!r} needs all rows at once; set static, or quantize in a step of its own"
+            )
+        if self.kind == "rope":
+            check_rotated(self.rotary_dim or self.width, self.width, self.pairing)
+        return self
+
+    def uses(self, name: str) -> bool:
+        """Whether a field means anything for this kind of operation."""
+        if name in _OF_QUANTISING + _OF_ANY_CODES:
+            return self.quantises or (self.kind == "dequantize" and name in _OF_ANY_CODES)
+        return self.kind in _KINDS_WITH.get(name, [self.kind])
+
+    @property
+    def quantises(self) -> bool:
+        return self.kind == "quantize" or self.int8_output
+
+
+def check_rotated(rotated: int, width: int, pairing: str) -> None:
+    multiple = 4 if pairing == "quarter" else 2
+    if not 0 < rotated <= width or rotated % multiple:
+        raise InputError(
+            f"RoPE would turn {rotated} of {width} columns; with pairing {pairing!r}, "
+            f"rotary_dim must be a multiple of {multiple} within the width"
+        )
+
 
 class Transfer(Value):
-    """Rows moved from one place in memory to another, with no arithmetic."""
+    """Rows moved from one place in memory to another, with no arithmetic but rounding."""
 
     op: Literal["transfer"] = "transfer"
-    kind: Literal["copy", "transpose", "scatter"] = knob("copy", "scatter writes rows to a cache, by slot")
-    rows: int = knob(32, "Rows", ge=1, le=MAX_DIMENSION)
+    kind: Literal["copy", "transpose", "scatter", "join"] = knob(
+        "copy", "scatter writes rows to a cache, by slot; join puts two tensors side by side"
+    )
+    rows: int = knob(32, "Rows", ge=1, le=MAX_ROWS_MOVED)
     width: int = knob(1024, "Columns", ge=1, le=MAX_DIMENSION)
     dtype: FormatName = knob("f16", "Format of the destination")
     layout: Literal["nd", "nz"] = knob("nd", "Layout of the destination")
+    inner: int | None = knob(
+        None, "transpose: rows [outer, inner] become [inner, outer]; as square as can be if not given", ge=1
+    )
+
+    @model_validator(mode="after")
+    def _check_inner(self) -> Self:
+        if self.inner is not None and (self.kind != "transpose" or self.rows % self.inner):
+            raise InputError(f"inner is for a transpose, and must divide rows ({self.rows})")
+        if self.kind == "join" and self.width < 2:
+            raise InputError("a join needs a width of at least 2")
+        return self
+
+    @property
+    def inner_rows(self) -> int:
+        return self.inner or next(size for size in range(isqrt(self.rows), 0, -1) if self.rows % size == 0)
 
 
 Problem = Attention | Matmul | RowOp | Transfer

@@ -1,0 +1,179 @@
+"""The MLA layer on a user's own weights and cache, step after step."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tilescope.kernels.arrays import F32, Array, integers, is_float, numbers
+from tilescope.kernels.cache import KVCache
+from tilescope.kernels.rows import cast
+from tilescope.layers.mla_model import mla_fields, mla_weights
+from tilescope.layers.schedules import scheduled_steps
+from tilescope.layers.step import Step
+from tilescope.plan.tiling import unroll
+from tilescope.run.steps import Tensors, packed, run_steps
+from tilescope.spec.errors import InputError, suggest
+from tilescope.spec.limits import MAX_LENGTH
+from tilescope.spec.mla import MlaLayer
+from tilescope.spec.models import Model, Rope, load_model
+from tilescope.spec.rope import rope_tables, scaling_parameters
+from tilescope.spec.schedule import Schedule
+
+_TRAINED = "original_max_position_embeddings"
+
+
+class MlaRunner:
+    """`weights` are named as in the state_dict of Hugging Face's DeepseekV3Attention.
+
+    The batch and the lengths in `layer` are not used: each call brings its own. docs/mla-layer.md has more.
+    """
+
+    def __init__(
+        self,
+        layer: MlaLayer,
+        weights: Mapping[str, Any],
+        rope: Rope | None = None,
+        schedules: Mapping[str, Schedule] | None = None,
+    ) -> None:
+        if not isinstance(layer, MlaLayer):
+            raise InputError(
+                f"layer is a {type(layer).__name__}; give an MlaLayer, or use MlaRunner.from_model"
+            )
+        self._schedules = dict(schedules or {})
+        for name, schedule in self._schedules.items():
+            if name not in layer.OPERATIONS:
+                raise InputError(f"the layer has no operation {name!r}: {suggest(name, layer.OPERATIONS)}")
+            if not isinstance(schedule, Schedule):
+                raise InputError(f"schedules[{name!r}] is a {type(schedule).__name__}; give a Schedule")
+        self._layer, self._rope = layer, rope or Rope(dim=layer.rope_dim or 1)
+        self._weights = packed(mla_weights(layer, weights))
+        self._steps_for = lru_cache(maxsize=64)(self._list_steps)
+
+    @classmethod
+    def from_model(
+        cls,
+        model: str | Model,
+        weights: Mapping[str, Any],
+        schedules: Mapping[str, Schedule] | None = None,
+        **fields: Any,
+    ) -> "MlaRunner":
+        """Shapes, scale and RoPE come from the model. `fields` set any others of MlaLayer, such as dtype."""
+        model = model if isinstance(model, Model) else load_model(model)
+        layer = MlaLayer(**mla_fields(model) | fields)
+        if "longcat" in model.family:
+            raise InputError(
+                f"{model.name} scales its latents; fold that into the norms' weights, and use MlaRunner"
+            )
+        rope = next(kind.rope for kind in model.kinds if kind.mla)
+        if rope is None:  # its rope columns are not turned
+            return cls(layer, weights, Rope(dim=1, scaling="none"), schedules)
+        parameters = {_TRAINED: model.max_context} if model.max_context else {}
+        return cls(
+            layer,
+            weights,
+            rope.replace(parameters=list((parameters | dict(rope.parameters)).items())),
+            schedules,
+        )
+
+    @property
+    def layer(self) -> MlaLayer:
+        return self._layer
+
+    def new_cache(self, pages: int, **channel_terms: Any) -> KVCache:
+        """An empty cache in the layer's mode. Per-channel scaling needs `k_scale`, and may take `k_offset`."""
+        spec = self._layer.attention
+        if spec.scaling == "channel" and "k_scale" not in channel_terms:
+            raise InputError("scaling='channel' needs k_scale, one for each quantised column")
+        return KVCache(
+            pages, spec.page_size, 1, spec.head_dim, spec.dtype, spec.layout,
+            latent_dim=spec.latent_dim, rope_dtype=spec.rope_dtype, offset=spec.offset, **channel_terms,
+        )  # fmt: skip
+
+    def __call__(
+        self,
+        x: Any,
+        cache: KVCache,
+        block_table: Any,
+        kv_lens: Any,
+        q_lens: Any = None,
+        *,
+        cos: Any = None,
+        sin: Any = None,
+        indices: Any = None,
+        threads: int | None = None,
+    ) -> Array:
+        """x [new tokens of all sequences, hidden] -> float32 of that shape. Adds those tokens to `cache`.
+
+        The other arguments are as in `paged_attention`. `cos` and `sin` replace the layer's own tables.
+        """
+        layer, x = self._layer, numbers("x", x)
+        if x.ndim != 2 or x.shape[1] != layer.hidden or not len(x) or not is_float(x):
+            raise InputError(
+                f"x is {x.dtype} of shape {x.shape}, but must be floats [tokens, {layer.hidden}]"
+            )
+        widths = 1, layer.kv_lora_rank + layer.rope_dim, layer.kv_lora_rank
+        if (
+            not isinstance(cache, KVCache)
+            or (cache.spec.kv_heads, cache.spec.head_dim, cache.spec.latent_dim) != widths
+        ):
+            raise InputError(f"cache must be a KVCache with (kv_heads, head_dim, latent_dim) = {widths}")
+        if (indices is None) != (layer.top_k is None):
+            raise InputError(
+                "a layer with top_k needs indices, and no other takes them; top_k=None sees every key"
+            )
+        if (cos is None) != (sin is None):
+            raise InputError("cos and sin go together; give both or neither")
+
+        tensors, lengths, positions = place_tokens(len(x), cache, block_table, kv_lens, q_lens)
+        if cos is None and layer.rope_dim:
+            cos, sin = self._tables(positions, lengths)
+        x = cast(x, dtype=layer.dtype, out=np.empty(x.shape, F32), threads=threads)
+        tensors |= self._weights | {"x": x, "cos": cos, "sin": sin, "indices": indices}
+        return np.asarray(run_steps(self._steps_for(len(x)), tensors, threads))
+
+    def _list_steps(self, tokens: int) -> list[Step]:
+        one_sequence = self._layer.replace(batch=1, q_len=tokens, kv_len=tokens, cache="paged")
+        return list(scheduled_steps(one_sequence, self._schedules, "cpu").values())
+
+    def _tables(self, positions: Array, lengths: Array) -> tuple[Array, Array]:
+        rope, dim = self._rope, self._layer.rope_dim
+        if rope.scaling == "none":
+            return rope_tables(0 * positions, dim)
+        given = dict(rope.parameters) | {"length": lengths}
+        parameters = {name: given[name] for name in scaling_parameters(rope.scaling) if name in given}
+        try:
+            return rope_tables(positions, dim, rope.theta, rope.scaling, rope.factor, **parameters)
+        except InputError as error:
+            raise InputError(f"{error}; pass cos and sin from rope_tables") from None
+
+
+def place_tokens(
+    tokens: int, cache: KVCache, block_table: Any, kv_lens: Any, q_lens: Any
+) -> tuple[Tensors, Array, Array]:
+    """The tensors that say where the new tokens go; then each token's sequence length, and its position."""
+    table, kv_lens = integers("block_table", block_table, 2), integers("kv_lens", kv_lens, 1).astype(np.int64)
+    q_lens = np.ones_like(kv_lens) if q_lens is None else integers("q_lens", q_lens, 1).astype(np.int64)
+    if not len(table) == len(kv_lens) == len(q_lens):
+        raise InputError(f"block_table has {len(table)} rows; kv_lens and q_lens need a length for each")
+    room = min(table.shape[1] * cache.page_size, MAX_LENGTH)
+    if ((q_lens < 0) | (q_lens > kv_lens) | (kv_lens > room)).any():
+        raise InputError(
+            f"kv_lens must include the new tokens, and fit the {room} slots of a row of block_table"
+        )
+    if q_lens.sum() != tokens:
+        raise InputError(
+            f"x has {tokens} tokens, but q_lens (1 for each sequence if not given) add up to {q_lens.sum()}"
+        )
+    sequence, index = unroll(q_lens)
+    positions = (kv_lens - q_lens)[sequence] + index
+    entry, row = np.divmod(positions, cache.page_size)
+    pages = table[sequence, entry].astype(np.int64)
+    slots = pages * cache.page_size + row
+    if pages.min() < 0 or pages.max() >= cache.pages or len(set(slots.tolist())) < tokens:
+        raise InputError(
+            f"block_table must give each new token a slot of its own, on pages 0 to {cache.pages - 1}"
+        )
+    tensors = {"cache": cache, "block_table": table, "kv_lens": kv_lens, "q_lens": q_lens, "slots": slots}
+    return tensors, kv_lens[sequence], positions
