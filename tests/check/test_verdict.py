@@ -119,6 +119,13 @@ def test_a_broken_encoder_cannot_hide_as_format_loss(dtype):
     assert not verdict.ok and verdict.kernel_excess <= 1 and "storing changed" in verdict.summary
 
 
+def test_a_tolerance_too_wide_to_mean_much_says_so(tmp_path):
+    k = np.full((2, 4), 1e4)
+    np.savez(tmp_path / "tied.npz", q=k[:1], k=k, v=np.eye(2))
+    assert "almost anything" in kernel_verdict(make_experiment(tensors=tmp_path / "tied.npz")).summary
+    assert "almost anything" not in kernel_verdict(make(data="large")).summary
+
+
 def test_an_error_shows_in_its_own_tile_of_the_map():
     experiment = make(q_len="3, 5", kv_len=40, tile_q=8)
     prepared = prepare(experiment)

@@ -84,6 +84,7 @@ Q, K = normal(1, 4, 8), normal(9, 2, 8)
         ({"q": Q, "k": K, "v": K, "indices": [[9]]}, {}, "positions under 9"),
         ({"q": Q, "k": K, "v": K}, {"kv_len": 5}, "makes it 9"),
         ({"q": np.array([{}]), "k": K}, {}, "of number arrays"),
+        ({"x": K[0] * 1e6, "w": K[0]}, {"dtype": "f16"}, "f16 cannot hold"),
         ({"x": K, "w": K[0, :, :3]}, {}, r"\[M, K\] and \[N, K\]"),
     ],
 )

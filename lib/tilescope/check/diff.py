@@ -79,13 +79,17 @@ def judge(output: Array, expected: Expected, lse: Array | None = None) -> Verdic
         fault = f"an LSE is off by {lse_excess:.3g} times what rounding explains"
     else:
         fault = ""
+    summary = f"Wrong: {fault}" if fault else "Correct within what these formats allow"
+    output_size = float(np.abs(expected.exact).max(initial=0))
+    if not fault and 0 < output_size < 2 * expected.tolerance.max(initial=0):
+        summary += ", which for some outputs of this data is almost anything"
     return Verdict(
         ok=not fault,
-        summary=f"Wrong: {fault}" if fault else "Correct within what these formats allow",
+        summary=summary,
         kernel_error=np.inf if not_finite else float(kernel_errors.max(initial=0)),
         storage_error=float(_distance(expected.stored, expected.exact).max(initial=0)),
         total_error=np.inf if not_finite else float(_distance(got, expected.exact).max(initial=0)),
-        output_size=float(np.abs(expected.exact).max(initial=0)),
+        output_size=output_size,
         kernel_excess=np.inf if not_finite else max(kernel_excess, lse_excess),
         storage_excess=expected.storage_excess,
         tolerance=tolerance,

@@ -143,6 +143,7 @@ class _HeadBlock:
         options: dict[str, Any] = self.options | {"q_dtype": "f32"}
         return reference.attention(self.q, self.k, self.v, tokens=tokens, sinks=self.sinks, **options)[0]
 
+    @np.errstate(over="ignore", invalid="ignore")  # scores past float32 give a NaN bound, which fails
     def bounded(self, tokens: Ints, rounding: Rounding | None) -> tuple[Array, Array, Array, Array]:
         """out and lse, then their tolerances."""
         problem, (key_norms, sizes, offsets) = self.call.problem, self._sizes

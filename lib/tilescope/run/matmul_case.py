@@ -13,6 +13,7 @@ from tilescope.run.progress import Progress, quiet
 from tilescope.run.random_data import RandomData, away_from_ties
 from tilescope.run.sample import Sample, rows_to_check
 from tilescope.run.tensor_files import FileData
+from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.formats import FORMATS
 from tilescope.spec.problem import Matmul
@@ -48,10 +49,10 @@ class MatmulCase:
 
         progress("Packing the weights", 0.5)
         if problem.weight_bits > 8:
-            stored_x = _stored(x, problem.dtype, problem.transpose_x)
-            stored_w: Any = _stored(w, problem.dtype, problem.transpose_w)
+            stored_x = _stored("x", x, problem.dtype, problem.transpose_x)
+            stored_w: Any = _stored("w", w, problem.dtype, problem.transpose_w)
         else:
-            stored_x = _stored(x, "f16" if problem.activation_bits == 16 else "f32", problem.transpose_x)
+            stored_x = _stored("x", x, "f16" if problem.activation_bits == 16 else "f32", problem.transpose_x)
             stored_w = quantize(w, problem.weight_bits, problem.group, symmetric=problem.symmetric)
         self.call = MatmulCall(problem, stored_x, stored_w, **options)
 
@@ -62,6 +63,8 @@ class MatmulCase:
         )
 
 
-def _stored(values: Array, dtype: str, transposed: bool) -> Array:
-    with np.errstate(over="ignore"):  # the verdict reports a value that its format cannot hold
-        return np.ascontiguousarray(values.swapaxes(1, 2) if transposed else values, FORMATS[dtype].storage)
+def _stored(name: str, values: Array, dtype: str, transposed: bool) -> Array:
+    stored_as = FORMATS[dtype]
+    if max(values.max(), -values.min()) > stored_as.highest:
+        raise InputError(f"{name} has values past {stored_as.highest:g}, which {dtype} cannot hold; use f32")
+    return np.ascontiguousarray(values.swapaxes(1, 2) if transposed else values, stored_as.storage)
