@@ -66,4 +66,4 @@ def _open(source: str | Path | Experiment | None) -> Experiment:
     if source is None or isinstance(source, Experiment):
         return source or Experiment()
     is_link = isinstance(source, str) and (source.startswith(("http://", "https://", "?", "v=")))
-    return from_link(source) if is_link else load_experiment(source)
+    return from_link(str(source)) if is_link else load_experiment(source)
