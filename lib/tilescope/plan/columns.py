@@ -24,6 +24,8 @@ _ROW_WORK = {
     "rms_norm": (6, 0), "layer_norm": (9, 0), "rope": (6, 0), "softmax": (6, 1),
     "activation": (5, 1), "quantize": (6, 0), "dequantize": (4, 0),
 }  # fmt: skip
+# Vector instructions that turn one stored value into a float, its load included.
+_DECODE_OPERATIONS = {"f32": 1, "f16": 1.5, "bf16": 2, "fp8": 4, "int8": 2, "int4": 3.5}
 
 
 class Columns:
@@ -119,6 +121,8 @@ def _matmul_fields(problem: Matmul) -> dict[str, Any]:
         "n": problem.n,
         "k": problem.k,
         "batch": problem.batch,
+        "decode_operations": _DECODE_OPERATIONS.get(problem.dtype)
+        or _DECODE_OPERATIONS[f"int{problem.weight_bits}"],
         "x_bits": problem.activation_bits,
         "w_bits": problem.weight_bits,
         "w_bytes": problem.weight_bits / 8 * problem.weight_fraction + scale_bytes,  # as loaded
@@ -137,7 +141,12 @@ def _row_fields(problem: RowOp | Transfer) -> dict[str, Any]:
     if isinstance(problem, RowOp):
         operations, exponentials = _ROW_WORK[problem.kind]
         read = 4.0 if problem.kind == "dequantize" else size
-        written = 1.0 if problem.kind == "quantize" else size
+        written = problem.bits / 8 if problem.quantises else size
+        if problem.kind == "dequantize" and problem.codes == "int8":
+            read = 1.0
+        second_input = bool(problem.residual or problem.gated)
+        read *= 1 + second_input
+        operations += second_input + problem.int8_output * _ROW_WORK["quantize"][0]
     else:
         operations, exponentials, read, written = 2 * (size < 2), 0, max(size, 2.0), size
     return {
@@ -168,6 +177,7 @@ def _attention_fields(problem: Attention) -> dict[str, Any]:
         "rope_apart": problem.rope_dtype is not None,
         "k_bytes": sum(plane.row_bytes for plane in planes) - v_bytes,  # of one token and head
         "v_bytes": v_bytes,
+        "decode_operations": _DECODE_OPERATIONS[problem.dtype],
         "cache_bits": planes[0].format.bits,
         "q_bits": 8 if problem.q_dtype == "int8" and problem.dtype == "int8" else 16,
         "page_size": 1 if problem.top_k else problem.page_size,  # keys that lie side by side

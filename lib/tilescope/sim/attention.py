@@ -69,6 +69,9 @@ def attention_work(
     runs.steps = np.maximum(runs.steps, 1.0)  # a task that sees no key still writes its zeros
 
     problems.tasks = np.bincount(kinds.problem, tasks)
+    walked = np.bincount(kinds.problem, kinds.rows * kinds.keys * all_steps) * problems.heads
+    # Of the scores in the tiles that are walked, those that no mask hides.
+    problems.unmasked = problems.flops / 2 / (problems.head_dim + problems.value_dim) / np.maximum(walked, 1)
     problems.residents = residents("attention", problems, machine, kernel)
     problems.bundle = np.ones(len(problems))
     dispatched = variant and machine.kind == "ascend"

@@ -13,6 +13,7 @@ from tilescope.plan.capacity import (
     thread_registers,
 )
 from tilescope.plan.columns import Columns
+from tilescope.sim.cpu_prices import cpu_attention
 from tilescope.sim.work import Cost, Prices, Rates, Work
 
 _SOFTMAX_OPERATIONS = 5  # for each score: scale, maximum, subtract, sum, round
@@ -48,8 +49,14 @@ def attention_prices(work: Work, rates: Rates) -> Prices:
         # An ND page is converted row by row on its way into Ascend's L1. Elsewhere it is one stretch.
         by_rows = ~own.nz & (machine.kind == "ascend")
         stretch = np.where(by_rows, 1, np.minimum(own.page_size, own.tile_kv)) * np.maximum(row_bytes, 1)
-        unused = rates.unused(stretch) * keys * row_bytes * times / np.maximum(size, 1)
-        return rates.load(size, keys * row_bytes * kv_share * missed, unused)
+        on_chip, in_memory = rates.waste(stretch)
+        on_chip = on_chip * keys * row_bytes * times / np.maximum(size, 1)
+        return rates.load(
+            size,
+            keys * row_bytes * kv_share * missed,
+            rates.cold(own.least_bytes) * missed,
+            (on_chip, in_memory),
+        )
 
     queries = rows * own.head_dim * own.query_bytes
     stages = {
@@ -63,25 +70,14 @@ def attention_prices(work: Work, rates: Rates) -> Prices:
     else:
         stages["load_k"] = load_pages(own.k_bytes, more=rows * kinds.keys * own.bias * own.query_bytes)
         stages["load_v"] = load_pages(own.v_bytes)
-        stages["load_v"] = stages["load_v"]._replace(latency=kernel.latency_us * ~own.mla)
-        depths = (_gpu if machine.kind == "gpu" else _cpu)(stages, own, kinds, rates)
+        stages["load_v"] = stages["load_v"]._replace(latency=stages["load_v"].latency * ~own.mla)
+        depths = (_gpu if machine.kind == "gpu" else cpu_attention)(stages, own, kinds, rates)
     return Prices(stages, depths, walked + problems.row_bytes, memory)
 
 
 def _softmax_us(own: Columns, scores: Any, rates: Rates, more: Any = 0.0, instructions: Any = 0.0) -> Any:
     operations = scores * (_SOFTMAX_OPERATIONS + own.score_operations) + more
     return rates.vector_us(operations, scores * own.score_exponentials, instructions)
-
-
-def _cpu(stages: _Stages, own: Columns, kinds: Columns, rates: Rates) -> dict[str, Any]:
-    rows = np.ceil(kinds.rows / rates.kernel.row_granule) * rates.kernel.row_granule * own.heads
-    keys = np.ceil(kinds.keys / 8) * 8
-    stages["feed_k"] = Cost(rates.feed_us(keys * own.heads * own.head_dim * 4, 0))
-    stages["feed_v"] = Cost(rates.feed_us(keys * own.heads * own.value_dim * 4, 0))
-    stages["qk"] = Cost(rates.matrix_us(rows * keys * own.head_dim, 32))
-    stages["pv"] = Cost(rates.matrix_us(rows * keys * own.value_dim, 32))
-    stages["softmax"] = Cost(_softmax_us(own, rows * keys, rates, rows * own.value_dim))
-    return {"K stages": 2, "V stages": 2, "accumulators": 2}
 
 
 def _gpu(stages: _Stages, own: Columns, kinds: Columns, rates: Rates) -> dict[str, Any]:
@@ -102,7 +98,7 @@ def _gpu(stages: _Stages, own: Columns, kinds: Columns, rates: Rates) -> dict[st
     softmax = _softmax_us(own, rows * keys, rates, rows * own.heads * own.value_dim)
     # Groups of four warps drift apart, so one's softmax partly overlaps another's matmul even unasked.
     stages["softmax"] = rates.on_core(softmax, warps, np.maximum(1 - 4 / warps, 0))
-    issue = np.where(own.producer == 1, 0, rates.vector_us(keys * (own.k_bytes + own.v_bytes) / 16))
+    issue = rates.issue_us(keys * (own.k_bytes + own.v_bytes) / 16, own.producer)
     stages["sync"] = Cost(stages["sync"].alone + rates.on_core(issue, warps).alone, issue)
     depth = loads_in_flight(own, kernel)
     return {"K stages": depth, "V stages": depth}

@@ -13,13 +13,15 @@ import numpy as np
 
 from tilescope.plan.columns import CHOICES
 from tilescope.sim.attention_prices import attention_prices
-from tilescope.sim.grid import matmul_prices, row_prices
+from tilescope.sim.grid import row_prices
+from tilescope.sim.matmul_prices import matmul_prices
 from tilescope.sim.pipeline import Floats, Pace, Pipeline
 from tilescope.sim.pipelines import pipeline_for
-from tilescope.sim.waves import Waves, deal
+from tilescope.sim.waves import Waves, deal, deal_in_turn
 from tilescope.sim.work import PERSISTENT, Cost, Prices, Rates, Work
 from tilescope.spec.machine import Kernel, Machine
 
+_HEATING_US = 500.0  # of matrix work, after which the clock has sagged half way
 _SHARING_ROUNDS = 3  # of the fixed point between a task's time and how often it meets its rivals
 
 
@@ -74,6 +76,8 @@ def price(work: Work, machine: Machine, kernel: Kernel | None = None) -> Priced:
     for name, place in pipeline.places.items():
         for field, amount in enumerate(prices.stages.get(name, ())):
             table[field, place] = amount
+    matrix_us = problems.flops / (2 * machine.cores * machine.macs_per_us())
+    table[:2] *= 1 + kernel.clock_sag * (matrix_us / (matrix_us + _HEATING_US))[work.kinds.problem]
     costs = Cost(*table)
     depths = np.ones((len(pipeline.buffers), len(work.kinds)))
     for place, buffer in enumerate(pipeline.buffers):
@@ -89,6 +93,8 @@ def price(work: Work, machine: Machine, kernel: Kernel | None = None) -> Priced:
     full = settle(np.minimum(np.bincount(problem, count), slots))
     span, drain = full.spans(runs.kind, runs.steps)
     waves = deal(problem, count, span, slots, problems.order == CHOICES["order"].index("longest"))
+    if work.turns is not None:
+        waves = deal_in_turn(waves, work.turns, span, machine.cores)
     rest = np.maximum(waves.finish - waves.full_until, 1e-9)
     active = np.rint((waves.work - waves.full_until * slots) / rest).clip(1, full.active)
     tail, weight = full, count * span  # long tasks are the ones still running at the end
@@ -108,12 +114,17 @@ def price(work: Work, machine: Machine, kernel: Kernel | None = None) -> Priced:
     )
 
 
-def crowded_costs(costs: Cost, active: Any, cores: int) -> Floats:
-    """[resource, stage, kind]: a stage's time if all its rivals for a resource were there at once."""
-    residents = np.ceil(active / cores - 1e-6)
-    return np.array(
-        [np.maximum(costs.alone, residents * costs.core), active * costs.l2, active * costs.memory]
+def _crowded(costs: Cost, active: Any, cores: int) -> Floats:
+    """A stage's time if all its rivals were there at once.
+
+    A transfer queues at its core, at the shared cache and at memory in turn. The slowest sets the pace, and
+    one that is nearly as slow adds a little: two equal ones take 19% longer than either.
+    """
+    on_core = np.maximum(costs.alone, np.ceil(active / cores) * costs.core)
+    fourth_powers = sum(
+        np.square(np.square(time)) for time in (on_core, active * costs.l2, active * costs.memory)
     )
+    return np.asarray(np.sqrt(np.sqrt(fourth_powers)))
 
 
 def _share_resources(
@@ -134,14 +145,14 @@ def _share_resources(
     # In a chain, a task's first and last stages fall among the steps of its neighbours.
     in_steady = np.where(pipeline.each_step, 1, (chain - 1) / np.maximum(chain * steps - 1, 1))
 
-    crowded = crowded_costs(costs, active[kinds.problem], cores).max(axis=0)
+    crowded = _crowded(costs, active[kinds.problem], cores)
     loads = pipeline.on_pipe @ (crowded * times)
     saturated = np.maximum(loads.max(axis=0), 1e-9)
     slowed = 1 + interference * (loads.sum(axis=0) / saturated - 1)
     busy = crowded
     for remaining in reversed(range(_SHARING_ROUNDS + 1)):
         pace = pipeline.pace(busy * slowed, busy * slowed * in_steady, costs.latency, costs.stream, depths)
-        if not remaining or (crowded == costs.alone).all():
+        if not remaining or (crowded <= 1.001 * costs.alone).all():
             break
         span = np.where(persistent, steps * pace.period, pace.span(steps * bundle) / bundle)
         present = pipeline.on_pipe.T @ (pipeline.on_pipe @ (busy * slowed * times)) / np.maximum(span, 1e-9)

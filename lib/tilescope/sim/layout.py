@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tilescope.plan.columns import Columns
 from tilescope.plan.tiling import Ints, unroll
 from tilescope.sim.cost import Priced
+from tilescope.sim.pipeline import Floats
 from tilescope.sim.steps import StepCosts, Walk, critical_path, reasons, step_costs, walk
 from tilescope.sim.timeline import KIND_NAMES, NONE, SLICE, Lane, Operation, Timeline
 from tilescope.sim.units import Units, first_units
@@ -102,10 +103,7 @@ def _deal(table: Columns, priced: Priced, slots: int, complete: bool) -> float:
     span, drain = priced.full.spans(table.kind, table.steps)
     span, table.bundle = span / bundle, np.arange(len(table)) // bundle
     lengths = np.bincount(table.bundle, span)
-    free = [(0.0, slot) for slot in range(slots)]
-    placed = np.array(
-        [heapq.heapreplace(free, (free[0][0] + length, free[0][1])) for length in lengths.tolist()]
-    )
+    placed = _first_free(lengths, slots) if priced.work.turns is None else _in_turn(lengths, slots)
     table.slot = placed[table.bundle, 1].astype(np.int64)
     ends = placed[table.bundle, 0] + span.cumsum() - (lengths.cumsum() - lengths)[table.bundle]
 
@@ -117,6 +115,20 @@ def _deal(table: Columns, priced: Priced, slots: int, complete: bool) -> float:
     stretch = stretch if complete else min(stretch, 1.0)
     table.start, table.end, table.drained = np.maximum(start, 0) * stretch, end * stretch, drained * stretch
     return stretch
+
+
+def _first_free(lengths: Floats, slots: int) -> Floats:
+    """[task, (start, slot)]"""
+    free = [(0.0, slot) for slot in range(slots)]
+    return np.array(
+        [heapq.heapreplace(free, (free[0][0] + length, free[0][1])) for length in lengths.tolist()]
+    )
+
+
+def _in_turn(lengths: Floats, slots: int) -> Floats:
+    waves = np.pad(lengths, (0, -len(lengths) % slots)).reshape(-1, slots)
+    starts = (waves.cumsum(axis=0) - waves).ravel()[: len(lengths)]
+    return np.stack([starts, np.arange(len(lengths)) % slots], axis=1)
 
 
 def _task_slices(

@@ -107,7 +107,8 @@ class Pipeline:
         first_step = (paths @ self._terms(busy, latency, stream)).max(axis=0)
         steps_back = cycle_steps + cycle_buffers @ depths
         paces = cycles @ self._terms(steady, latency, stream) / steps_back
-        slowest, kinds = paces.argmax(axis=0), np.arange(paces.shape[1])
+        slowest = (paces * (1 - 1e-9 * steps_back)).argmax(axis=0)  # a tie goes to the shortest
+        kinds = np.arange(paces.shape[1])
         busiest = (self.on_pipe @ steady).max(axis=0)
         burst = steps_back[slowest, kinds]
         # Steps of a burst are spaced by the slowest cycle that holds one step only.

@@ -42,18 +42,15 @@ def first_units(problem: Problem, schedule: Schedule, machine: Machine, work: Wo
     if isinstance(problem, Attention):
         return _attention(plan_attention(problem, schedule, machine.cores), machine, work, most)
     plan = plan_grid(problem, schedule, machine.cores)
-    tasks = plan.tasks(0, most)
-    kind = _kinds(work, grid_kind_keys(work, tasks))
-    place, first_step = np.arange(len(tasks)), tasks["k_begin"] // plan.tile_k
-    return Units(
-        Columns(
-            task=place,
-            query_tile=0 * place + NONE,
-            kind=kind,
-            steps=work.runs.steps[kind],
-            first_step=first_step,
-        )
-    )
+    if work.turns is None:
+        tasks = plan.tasks(0, most)
+        place, kind = np.arange(len(tasks)), _kinds(work, grid_kind_keys(work, tasks))
+    else:
+        place, kind = work.turns.task[:most], work.turns.run[:most]
+        tasks = plan.tasks()[place]
+    table = Columns(task=place, query_tile=0 * place + NONE, kind=kind, steps=work.runs.steps[kind])
+    table.first_step = tasks["k_begin"] // plan.tile_k
+    return Units(table)
 
 
 def _kinds(work: Work, keys: Ints) -> Ints:

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilescope.plan.columns import Columns
 from tilescope.plan.tiling import Ints
 from tilescope.sim.pipeline import Floats
 
-_DRIFT = 3.0  # waves have blurred once slots are a third of a task apart
+_DRIFT = 1.0  # waves have blurred once slots are a whole task apart
 
 
 class Waves(NamedTuple):
@@ -46,6 +47,21 @@ def deal(problem: Ints, count: Floats, span: Floats, slots: Any, longest_first: 
     in_hand = (in_step * (place % width) + (1 - in_step) * (width - 1) / 2) * typical
     shortest = np.minimum.reduceat(span, starts)[problem]
     start = np.where(place < width, 0, np.maximum((before - in_hand) / width, shortest))
+    # A run's last task has started once the runs before it have ended and its own earlier waves have too.
+    scale = np.maximum.reduceat(start + span, starts)[problem]
+    ended = (np.maximum.accumulate((start + span) / scale + problem) - problem) * scale
+    ended_before = np.roll(ended, 1)
+    ended_before[starts] = 0
+    start = np.minimum(start, ended_before + (count - 1) // width * span)
     finish = np.maximum(np.maximum.reduceat(start + span, starts), work / slots)
     last = np.append(starts[1:], len(problem)) - 1
     return Waves(finish, np.minimum(start[last], work / slots), work)
+
+
+def deal_in_turn(waves: Waves, turns: Columns, span: Floats, cores: int) -> Waves:
+    """Corrects `waves` for the problems whose tasks each have their core fixed beforehand."""
+    loads = np.bincount(turns.problem * cores + turns.core, span[turns.run], len(waves.work) * cores)
+    loads = loads.reshape(-1, cores)
+    fixed = loads.any(axis=1)
+    finish = np.where(fixed, loads.max(axis=1), waves.finish)
+    return Waves(finish, np.where(fixed, loads.min(axis=1), waves.full_until), waves.work)

@@ -20,6 +20,7 @@ class Work:
         follow each other without draining the pipeline).
     kinds: tasks whose steps cost the same. `problem` is a row of problems; `key` orders one problem's kinds.
     runs: `count` tasks of one `kind` with the same number of `steps`, by problem and in the order of dealing.
+    turns: where cores take tasks in turn, the `problem`, `run`, `core` and place in the plan of each `task`.
     """
 
     op: str
@@ -28,6 +29,7 @@ class Work:
     problems: Columns
     kinds: Columns
     runs: Columns
+    turns: Columns | None = None
 
 
 class Cost(NamedTuple):
@@ -74,17 +76,25 @@ class Rates:
         """Share of first touches that come from main memory."""
         return 1 - self.kernel.warm_share * (1 - self.missed(footprint))
 
-    def unused(self, row_bytes: Any) -> Any:
-        """Bytes in the lines that a row of this length touches but does not need, for each that it does."""
-        return -row_bytes % self.machine.line_bytes / row_bytes
+    def waste(self, row_bytes: Any) -> tuple[Any, Any]:
+        """The share by which rows of this length slow a load: on the chip, and in main memory."""
+        unused = -row_bytes % self.machine.line_bytes / row_bytes
+        short = np.maximum(unused / (1 + unused), 1 - row_bytes / self.kernel.burst_bytes)
+        return self.kernel.line_waste * unused, self.kernel.burst_waste * short
 
-    def load(self, size: Any, from_memory: Any, unused: Any = 0.0, rate: float | None = None) -> Cost:
-        """`size` bytes into a core, `from_memory` of them past the shared cache."""
-        kernel = self.kernel
-        moved = size * (1 + kernel.line_waste * unused)
-        time = moved / ((rate or self.machine.load_rate) * self.machine.clock_mhz * kernel.load_efficiency)
-        memory = from_memory * (1 + kernel.burst_waste * unused) / self.memory
-        return Cost(time, time, moved / self.l2, memory, kernel.latency_us)
+    def load(
+        self, size: Any, from_memory: Any, cold: Any = 0.0, waste: Any = (0.0, 0.0), rate: float | None = None
+    ) -> Cost:
+        """`size` bytes into a core, `from_memory` of them past the shared cache.
+
+        `cold` is the chance that some of them are not there yet, whichever task it is that fetches them.
+        """
+        kernel, moved = self.kernel, size * (1 + waste[0])
+        speed = (rate or self.machine.load_rate) * self.machine.clock_mhz * kernel.load_efficiency
+        memory = from_memory * (1 + waste[1]) / self.memory
+        return Cost(
+            moved / speed, moved / speed, moved / self.l2, memory, kernel.latency_us + cold * kernel.miss_us
+        )
 
     def store(self, size: Any, rate: float | None = None) -> Cost:
         """Into the shared cache. Writing back to main memory is charged to the loads that force it."""
@@ -104,6 +114,10 @@ class Rates:
         machine = self.machine
         cycles = left_bytes / machine.feed_rate + right_bytes / (machine.feed_b_rate or machine.feed_rate)
         return cycles / (machine.clock_mhz * self.kernel.feed_efficiency)
+
+    def issue_us(self, loads: Any, producer: Any) -> Any:
+        """Without producer warps, the warps that multiply also issue the loads."""
+        return np.where(producer == 1, 0, self.vector_us(loads * self.kernel.issue_operations))
 
     def on_core(self, time: Any, warps: Any, stream: Any = 0.0) -> Cost:
         """Work on one of a GPU core's pipes, which a block with few warps cannot fill by itself."""

@@ -49,28 +49,55 @@ class Kernel(Value):
     host_us: float = _time(0.0, "The host cannot issue launches closer together than this")
     task_us: float = _time(0.5, "Starting a task: its dispatch and index arithmetic")
     step_us: float = _time(0.02, "Each step's barrier and loop bookkeeping")
+    warp_us: float = _time(0.0, "Loop instructions in a step, of each warp or each panel of rows")
     latency_us: float = _time(0.5, "From the end of a load to the first use of its data")
+    miss_us: float = _time(0.0, "Added to that latency when the data comes from main memory")
     merge_us: float = _time(2.0, "Starting the pass that joins split results")
     prepare_passes: float = knob(
         0.0, "Passes over the new tokens before the main loop: to quantise, rotate or store them",
         unit="passes", ge=0, le=100,
     )  # fmt: skip
     matrix_efficiency: float = _share(0.9, "Of the matrix pipe's peak that the inner loop reaches", 0.001)
-    vector_efficiency: float = _share(0.5, "Of the vector pipe's peak that the inner loop reaches", 0.001, 4)
-    feed_efficiency: float = _share(1.0, "Of the rate at which operands reach the matrix pipe", 0.001, 4)
-    load_efficiency: float = _share(1.0, "Of one core's rate of loading", 0.001, 4)
-    store_efficiency: float = _share(1.0, "Of one core's rate of storing", 0.001, 4)
-    l2_efficiency: float = _share(1.0, "Of the shared cache's bandwidth", 0.001, 4)
-    memory_efficiency: float = _share(0.9, "Of main memory's bandwidth", 0.001, 2)
-    l2_share: float = _share(0.6, "Of the shared cache that holds data until its reuse", 0.001, 4)
+    vector_efficiency: float = _share(0.5, "Of the vector pipe's peak that the inner loop reaches", 0.001, 2)
+    feed_efficiency: float = _share(1.0, "Of the rate at which operands reach the matrix pipe", 0.001, 2)
+    load_efficiency: float = _share(1.0, "Of one core's rate of loading", 0.001, 2)
+    store_efficiency: float = _share(1.0, "Of one core's rate of storing", 0.001, 2)
+    l2_efficiency: float = _share(1.0, "Of the shared cache's bandwidth", 0.001, 2)
+    memory_efficiency: float = _share(0.9, "Of main memory's bandwidth", 0.001)
+    l2_share: float = _share(0.6, "Of the shared cache that holds data until its reuse", 0.001, 2)
     warm_share: float = _share(0.0, "Of inputs that fit the shared cache and are there at the launch")
+    weight_sets: float = knob(
+        1.0,
+        "Weights of this size that pass through the shared cache between two uses",
+        unit="sets",
+        ge=1,
+        le=1e4,
+    )
+    clock_sag: float = _share(0.0, "By which a long stretch of matrix work slows a core, at its power limit")
     line_waste: float = _share(0.3, "Of a line's unused bytes that a short row's load pays for")
-    burst_waste: float = _share(0.0, "Of those unused bytes that main memory delivers too")
+    burst_bytes: float = knob(
+        128.0, "Main memory is at full speed on rows this long", unit="bytes", ge=1, le=4096
+    )
+    burst_waste: float = _share(0.0, "Of its time that main memory takes again on the shortest rows", 0, 4)
+    drift: float = _share(0.0, "Of their inputs by which tasks that started together drift apart")
     interference: float = _share(0.05, "Of the other pipes' work that delays the busiest pipe")
     operand_overlap: float = _share(0.8, "Of feeding and converting that hides behind the matrix pipe")
+    issue_operations: float = knob(
+        1.0, "Spent on each 16-byte load by warps that have no producer", unit="instructions", ge=0, le=1000
+    )
     full_warps: float = knob(
         4.0, "Warps that it takes to keep a core's pipes full", unit="warps", ge=1, le=64
     )
+
+    # The C kernels have one body for many rows and another for a few.
+    narrow_efficiency: float = _share(
+        0.6, "Of the matrix pipe's peak that the body for few rows reaches", 0.001
+    )
+    decode_efficiency: float = _share(
+        0.5, "Of the vector pipe's peak at which stored values become floats", 0.001, 8
+    )
+    row_us: float = _time(0.0, "Finding each stored row, and summing across its vector")
+    nibble_speedup: float = knob(1.0, "Of 4-bit integer products over 8-bit ones", unit="times", ge=0.1, le=8)
 
     # How the kernel is built, and what it picks when the schedule leaves a field open.
     tiles: tuple[tuple[_Size, _Size], ...] = knob(
@@ -85,6 +112,7 @@ class Kernel(Value):
     min_split: int = _count(0, "Shortest split of the keys or of K; 0 never splits", "elements", lowest=0)
     max_group: int = _count(4096, "Most query heads that share a tile; more get a tile each", "heads")
     persistent: bool = knob(False, "A core loads its next task while it finishes the last")
+    in_turn: bool = knob(False, "Cores take a matmul's tasks in turn, not when they are free")
     producer: bool = knob(False, "Warps of their own issue the loads")
     overlap: bool = knob(False, "Softmax overlaps the next tile's matmul")
 
@@ -115,6 +143,9 @@ class Machine(Value):
     matrix_issue: float = knob(0.0, "Start of a cube instruction", unit="cycles", kinds=("ascend",), ge=0)
     dispatch_us: float = _time(0.8, "From a scheduler's dispatch of a task to its start")
     handover: bool = knob(False, "Cube and vector pipes exchange tiles through memory", kinds=("ascend",))
+    panel_rows: int = _count(
+        16, "Rows that the C kernels multiply at once: two vectors", "rows", "cpu", lowest=2
+    )
     warp_group_rows: int = _count(0, "Rows of a warp group's matrix instruction", "rows", "gpu", lowest=0)
     small_tile_speed: float = _share(
         1.0, "Of the matrix rate left to tiles too small for a warp group", 0.001

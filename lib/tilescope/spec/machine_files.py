@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 import tomllib
 from functools import cache
 from pathlib import Path
@@ -146,15 +145,3 @@ def _constant_lines(table: Value, path: str, sources: dict[str, str]) -> list[st
 
 def _toml(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)  # numbers, booleans, strings and lists are spelled alike
-
-
-def save_machine(machine: Machine, path: str | os.PathLike[str]) -> None:
-    """An interrupted save leaves the old file whole."""
-    target = Path(path)
-    try:
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder) / "machine.toml"
-            draft.write_text(format_machine(machine), encoding="utf-8")
-            draft.replace(target)
-    except OSError as error:
-        raise InputError(f"cannot write {target}: {error.strerror}") from None

@@ -1,0 +1,155 @@
+"""Fits the constants of a machine's kernels to measured times, and finds how wrong the model then is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilescope.plan.tiling import Ints
+from tilescope.sim.cost import price
+from tilescope.sim.lowering import lower, resolve_all
+from tilescope.sim.machines import MachineLike, get_machine
+from tilescope.sim.pipeline import Floats
+from tilescope.sim.timings import Timings
+from tilescope.spec.errors import InputError
+from tilescope.spec.machine import KERNEL_NAMES, Accuracy, Kernel, KernelName, Machine
+
+FITTED = tuple(name for name, field in Kernel.model_fields.items() if field.annotation is float)
+_FEWEST_SHAPES = 24  # with fewer, none can be spared for checking
+_RESTRAINT = 0.2  # moving a constant by a factor of e costs as much as one timing that is 20% off
+_TYPICAL_ERROR = 0.04  # larger errors count in proportion, so that a few slow paths do not pull the fit
+_RANKING_WEIGHT = 3.0
+_STEP = 0.01
+_ROUNDS = 3  # of letting the library choose its tiles again with the fitted constants
+
+
+@dataclass(frozen=True)
+class Calibration:
+    machine: Machine  # with the fitted constants, and their error in `accuracy`
+    error_before: dict[KernelName, float]  # per cent, on the same timings as that error
+    unused_rows: int  # that have no measured time, or a tile that cannot run
+
+
+def percentage_error(predicted_us: Floats, measured_us: Floats) -> float:
+    """The mean absolute percentage error. It is NaN if any time is."""
+    return float(100 * np.abs(predicted_us / measured_us - 1).mean())
+
+
+def choice_quality(shapes: Ints, predicted_us: Floats, measured_us: Floats, tries: int = 1) -> float:
+    """The speed of the best of the `tries` tiles predicted fastest, against each shape's true best, in %."""
+    speeds = []
+    for shape in np.unique(shapes):
+        measured = measured_us[shapes == shape]
+        ranked = np.argsort(predicted_us[shapes == shape], kind="stable")
+        speeds.append(measured.min() / measured[ranked[:tries]].min())
+    return float(100 * np.mean(speeds))
+
+
+def calibrate(timings: Timings, machine: MachineLike, source: str = "your table") -> Calibration:
+    """Fits each family of kernels that the timings cover. The chip's own constants stay as they are."""
+    machine = get_machine(machine)
+    before = timings.predict(machine)
+    usable = before.legal & np.isfinite(timings.measured_us)
+    if not usable.any():
+        raise InputError(f"no row has both a measured_us and a tile that can run on {machine.name}")
+    shapes, spare, errors = timings.shapes, timings.held_out, {}
+    for family in (name for name in KERNEL_NAMES if (usable & (before.family == name)).any()):
+        mine = usable & (before.family == family)
+        held_out = len(set(shapes[mine])) >= _FEWEST_SHAPES and 0 < spare[mine].mean() < 1
+        checked = mine & spare if held_out else mine
+        machine = fit_kernel(timings.take(mine & ~spare if held_out else mine), machine, family)
+        measured = timings.measured_us[checked]
+        error = percentage_error(timings.take(checked).predict(machine).predicted_us, measured)
+        found = Accuracy(error=round(error, 1), rows=int(checked.sum()), held_out=held_out, source=source)
+        machine = machine.model_copy(update={"accuracy": machine.accuracy | {family: found}})
+        errors[family] = percentage_error(before.predicted_us[checked], measured)
+    return Calibration(machine, errors, int((~usable).sum()))
+
+
+def with_kernel(machine: Machine, family: KernelName, kernel: Kernel) -> Machine:
+    return machine.model_copy(update={"kernels": machine.kernels | {family: kernel}})
+
+
+def fit_kernel(
+    timings: Timings, machine: Machine, family: KernelName, names: Sequence[str] = FITTED
+) -> Machine:
+    """Least squares on the logarithms of the times, restrained towards the present constants."""
+    start = machine.kernel(family)
+    machine = with_kernel(machine, family, start)
+    chooses = (
+        "matmul" in family and machine.kind != "cpu" and not all(given.tile_m for given in timings.schedules)
+    )
+    moved: set[str] = set()
+    for _ in range(_ROUNDS if chooses else 1):
+        constants = _least_squares(timings, machine, family, start, names)
+        machine = with_kernel(machine, family, machine.kernel(family).replace(**constants))
+        moved |= set(constants)
+    sources = machine.sources | {f"kernels.{family}.{name}": "fitted" for name in moved}
+    return machine.model_copy(update={"sources": sources})
+
+
+def _least_squares(
+    timings: Timings, machine: Machine, family: KernelName, start: Kernel, names: Sequence[str]
+) -> dict[str, float]:
+    from scipy.optimize import least_squares  # which takes longer to import than a prediction does
+
+    groups = resolve_all(timings.problems, timings.schedules, machine)
+    works = [part for group in groups for part in lower(group, timings.problems, machine)]
+    rows = np.concatenate([rows for rows, _ in works])
+    measured, kernel = timings.measured_us[rows], machine.kernel(family)
+    shape = np.unique(timings.shapes[rows], return_inverse=True)[1]
+    rivals = _rival_weights(shape, measured)
+
+    def errors(constants: dict[str, float]) -> Floats:
+        tried = kernel.model_copy(update=constants)
+        error = np.log(np.concatenate([price(work, machine, tried).total for _, work in works]) / measured)
+        if not rivals.any():
+            return error
+        # Among the tiles of one shape, it is the differences between the fast ones that choose a tile.
+        common = np.bincount(shape, error * rivals) / np.maximum(np.bincount(shape, rivals), 1e-9)
+        return np.concatenate(
+            [error * np.where(rivals > 0, 0.3, 1), _RANKING_WEIGHT * rivals * (error - common[shape])]
+        )
+
+    # A constant that these timings cannot show, or that is switched off, is left alone.
+    present = errors({})
+    names = [name for name in names if (errors({name: 0.7 * getattr(kernel, name)}) != present).any()]
+    if not names:
+        return {}
+    lowest, highest = np.log([_bounds(name) for name in names]).T
+    first, home = (
+        np.log([getattr(source, name) + 1e-9 for name in names]).clip(lowest, highest)
+        for source in (kernel, start)
+    )
+
+    def residuals(logs: Floats) -> Floats:
+        return np.concatenate(
+            [errors(dict(zip(names, np.exp(logs), strict=True))), _RESTRAINT * (logs - home)]
+        )
+
+    def slopes(logs: Floats) -> Floats:
+        """Over a wide step, since whole waves and steps make the model a staircase up close."""
+        here = residuals(logs)
+        return np.array([here - residuals(logs - step) for step in _STEP * np.eye(len(logs))]).T / _STEP
+
+    found = least_squares(
+        residuals, first.clip(lowest + 0.02, highest - 0.02), slopes, (lowest, highest),
+        loss="soft_l1", f_scale=_TYPICAL_ERROR, ftol=1e-4, max_nfev=40,
+    )  # fmt: skip
+    return {name: float(f"{value:.4g}") for name, value in zip(names, np.exp(found.x), strict=True)}
+
+
+def _rival_weights(shape: Ints, measured: Floats) -> NDArray[np.float64]:
+    """Near 1 for a tile that is nearly its shape's best, and 0 for a shape that has only one."""
+    best = np.full(shape.max() + 1, np.inf)
+    np.minimum.at(best, shape, measured)
+    return np.asarray((best[shape] / measured) ** 3 * (np.bincount(shape)[shape] > 1))
+
+
+def _bounds(name: str) -> tuple[float, float]:
+    limits = Kernel.model_fields[name].metadata
+    lowest, highest = (
+        next(getattr(limit, end) for limit in limits if hasattr(limit, end)) for end in ("ge", "le")
+    )
+    return max(lowest, 1e-4), highest
