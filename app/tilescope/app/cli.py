@@ -29,6 +29,8 @@ def _register(name: str, summary: str) -> None:
 
 
 _register("run", "Run, check and simulate one experiment.")
+_register("predict", "Add the simulated time to each row of a table.")
+_register("calibrate", "Fit a machine file to timings, or to this CPU.")
 _register("model", "Show a model's layer kinds and KV cache size.")
 
 
