@@ -25,7 +25,7 @@ _ROW_WORK = {
     "activation": (5, 1), "quantize": (6, 0), "dequantize": (4, 0),
 }  # fmt: skip
 # Vector instructions that turn one stored value into a float, its load included.
-_DECODE_OPERATIONS = {"f32": 1, "f16": 1.5, "bf16": 2, "fp8": 4, "int8": 2, "int4": 3.5}
+_DECODE_OPERATIONS = {"f32": 1, "f16": 1.5, "bf16": 2, "fp8": 5, "int8": 2, "int4": 4}
 
 
 class Columns:

@@ -12,6 +12,7 @@ _FEW_ROWS = 12  # as in kernels_c/panels.h
 _NARROW_PANEL = 4
 _INTEGER_BLOCK = 6  # rows that share each decoded integer weight
 _SOFTMAX_OPERATIONS = 5  # for each score: maximum, subtract, sum, and its load and store
+_PAGE_ROWS = 8  # finding a page costs as much as this many rows
 _SUM_OPERATIONS = 6  # to scale a run's sum and add it to the total in memory
 _TRANSPOSE_OPERATIONS = 6  # for each element that enters or leaves a panel
 
@@ -56,6 +57,8 @@ def cpu_attention(stages: dict[str, Cost], own: Columns, kinds: Columns, rates: 
     both = own.head_dim + own.value_dim
     tile_bytes = kinds.keys * np.where(wide, stored * 4, own.k_bytes + own.v_bytes)
     panel_bytes = rows / np.maximum(panels, 1) * (both + kinds.keys) * 4
+    # Each page costs a look-up and a prefetch list, and each token's scale a load.
+    lookups = _PAGE_ROWS * np.maximum(kinds.keys / own.page_size, 1) + kinds.keys * (own.cache_bits <= 8)
     all_rows = rows * both * 4 * heads
     refetch = _refetch_us(
         panels * heads * (tile_bytes + panel_bytes), tile_bytes + panel_bytes, tile_bytes + all_rows, rates
@@ -63,7 +66,7 @@ def cpu_attention(stages: dict[str, Cost], own: Columns, kinds: Columns, rates: 
     for feed, product, width in (("feed_k", "qk", own.head_dim), ("feed_v", "pv", own.value_dim)):
         decodes = np.where(wide, ~own.mla | (feed == "feed_k"), panels)
         decode = _decode_us(kinds.keys * heads * width * decodes * own.decode_operations, rates)
-        walk = kernel.row_us * kinds.keys * heads * np.where(wide, 1, panels) / 2
+        walk = kernel.row_us * heads * (kinds.keys * np.where(wide, 1, panels) + lookups) / 2
         stages[feed] = Cost(decode + walk + refetch * width / both)
         stages[product] = Cost(_multiply_us(scores * width, wide, rates))
     operations = scores * (_SOFTMAX_OPERATIONS + own.score_operations + 2 * (own.cache_bits <= 8))

@@ -22,7 +22,11 @@ _Kernel = Callable[..., object]  # takes schedule and threads
 
 
 def time_on_cpu(
-    problems: Sequence[Problem], schedules: Sequence[Schedule], threads: int, rounds: int = 3
+    problems: Sequence[Problem],
+    schedules: Sequence[Schedule],
+    threads: int,
+    rounds: int = 3,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> Timings:
     """Each call is timed after a warm-up, once in every round, so that a burst of noise spoils only one."""
     kernel_for = cache(_kernel)
@@ -30,17 +34,12 @@ def time_on_cpu(
     for turn in range(rounds):
         for place, (problem, schedule) in enumerate(zip(problems, schedules, strict=True)):
             call = partial(kernel_for(problem), schedule=schedule, threads=threads)
-            samples = [_seconds(call)]
-            while len(samples) < 2 or (len(samples) < 6 and sum(samples) < 1e-3):
-                samples.append(_seconds(call))
-            seconds[turn, place] = min(samples[1:])
-    return Timings(list(problems), list(schedules), np.quantile(seconds, 0.25, axis=0) * 1e6)
-
-
-def _seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+            times = [clock()]
+            while len(times) < 3 or (len(times) < 7 and times[-1] - times[0] < 1e-3):
+                call()
+                times.append(clock())
+            seconds[turn, place] = np.diff(times[1:]).min()
+    return Timings(list(problems), list(schedules), np.quantile(seconds, 0.25, axis=0).clip(1e-6) * 1e6)
 
 
 def _filled(*shape: int, dtype: str = "f32") -> Any:

@@ -121,7 +121,7 @@ def explain(breakdown: Breakdown, changes: list[Change]) -> str:
     return f"Bound by {cause} ({detail}); {advice}."
 
 
-def describe_error(machine: Machine, family: KernelName, tile_chosen: bool) -> str:
+def describe_error(machine: Machine, family: KernelName, tile_chosen: bool = False) -> str:
     """`tile_chosen`: the schedule is the user's own, for attention on an accelerator."""
     found = machine.accuracy.get(family)
     if found is None:

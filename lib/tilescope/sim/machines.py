@@ -1,16 +1,65 @@
-"""Finds a machine by name or file. This CPU is measured on first use."""
+"""Finds a machine by name or file. This CPU is measured on first use, and remembered."""
 
 import os
+import platform
+import zlib
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
-from tilescope.plan.defaults import available_threads
+from platformdirs import user_cache_path
+
+from tilescope.sim.cpu_facts import cpu_name, nominal_cpu
+from tilescope.spec.errors import InputError
 from tilescope.spec.machine import Machine, load_machine
+from tilescope.spec.machine_files import FOLDER, format_machine
+from tilescope.spec.saving import save_text
 
 MachineLike = str | os.PathLike[str] | Machine
+_measured: dict[Path, Machine] = {}
 
 
 def get_machine(machine: MachineLike = "cpu", threads: int | None = None, measure: bool = True) -> Machine:
+    """`threads` is for "cpu", and defaults to all. Without `measure`, "cpu" has its sizes but not its rates."""
     if isinstance(machine, Machine):
         return machine
-    if os.fspath(machine).strip().lower() == "cpu":
-        return load_machine("cpu").model_copy(update={"cores": threads or available_threads()})
-    return load_machine(machine)
+    if not isinstance(machine, str | os.PathLike):
+        raise InputError(f"machine is {machine!r}; give a name, a TOML file or a Machine")
+    if os.fspath(machine).strip().lower() != "cpu":
+        return load_machine(machine)
+    from tilescope.kernels.native import isa, thread_count  # only this CPU needs the compiled module
+
+    threads = thread_count(threads)
+    if not measure:
+        return nominal_cpu(isa(), threads)
+    path = _remembered_at(isa(), threads)
+    if path not in _measured:
+        try:
+            _measured[path] = load_machine(path)
+        except InputError:  # not measured yet, or the file is damaged
+            from tilescope.sim.cpu import measure_cpu  # which uses the simulator, and so this module
+
+            remember_cpu(measure_cpu(threads))
+    return _measured[path]
+
+
+def remember_cpu(machine: Machine) -> None:
+    """Makes a measurement the one that "cpu" means from now on, at its number of threads."""
+    from tilescope.kernels.native import isa
+
+    path = _remembered_at(isa(), machine.cores)
+    _measured[path] = machine
+    with suppress(OSError, InputError):  # with nowhere to write, each process measures for itself
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_text(path, format_machine(machine))
+
+
+@cache
+def _remembered_at(isa: str, threads: int) -> Path:
+    """Another CPU, build of the kernels or set of starting constants is measured anew."""
+    native = find_spec("tilescope._native")
+    assert native and native.origin
+    identity = f"{cpu_name()} {platform.machine()}".encode() + (FOLDER / "cpu.toml").read_bytes()
+    build = zlib.crc32(Path(native.origin).read_bytes(), zlib.crc32(identity))
+    return user_cache_path("tilescope") / f"cpu-{isa}-{threads}-threads-{build:08x}.toml"
