@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError
 
+from tilescope.app.commands.serve import serve
 from tilescope.spec.errors import InputError
 
 _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
@@ -28,6 +29,7 @@ def _register(name: str, summary: str) -> None:
     app.command(f"tilescope.app.commands.{name}:{name}", name=name, help=summary)
 
 
+app.default(serve)
 _register("run", "Run, check and simulate one experiment.")
 _register("predict", "Add the simulated time to each row of a table.")
 _register("calibrate", "Fit a machine file to timings, or to this CPU.")

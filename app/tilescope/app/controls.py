@@ -1,0 +1,110 @@
+"""A control for any field of an Experiment, made from the field's own declaration."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from pydantic.fields import FieldInfo
+
+from tilescope.app.blocks import Block, choice, entry, toggle
+from tilescope.spec.errors import InputError
+from tilescope.spec.experiment import LENGTH_FIELDS
+from tilescope.spec.field_text import choices, to_text, type_parts
+from tilescope.spec.lengths import parse_integer
+from tilescope.spec.value import Value
+
+_LABELS = {
+    "batch": "Batch size", "kv_len": "Lengths", "q_len": "New tokens", "heads": "Query heads",
+    "kv_heads": "KV heads", "head_dim": "Head width", "v_dim": "Value width", "latent_dim": "Latent width",
+    "dtype": "Format", "cache_dtype": "Cache format", "cache": "Cache mode", "rope_dtype": "Rope apart, as",
+    "q_dtype": "Query format", "out_dtype": "Output format", "head_keep": "Kept per head", "top_k": "Top k",
+    "tree": "Draft tree", "sparse": "Block-sparse", "inactive": "Switched off", "softcap": "Soft cap",
+    "alibi": "ALiBi", "logn": "LogN", "scale": "Softmax scale", "tile_q": "Query tile", "tile_kv": "KV tile",
+    "split_kv": "Split", "task_heads": "Heads per task", "order": "Loop order", "tile_m": "Tile M",
+    "tile_n": "Tile N", "tile_k": "Tile K", "split_k": "Split K", "m": "M, tokens", "n": "N, outputs",
+    "k": "K, inputs", "group": "Scale group", "c1": "c1 (Q·K)", "v1": "v1 (softmax)", "c2": "c2 (P·V)",
+    "v2": "v2 (update)", "l0": "L0 tile", "l1_reuse": "L1 reuse", "n_buffer": "N-buffer",
+    "copy_in_bound": "Copy-in bound", "data": "Random data", "axes": "Axes in the file",
+    "q_lora_rank": "Query rank", "kv_lora_rank": "Latent width", "nope_dim": "No-rope width",
+    "rope_dim": "Rope width", "v_head_dim": "Value width", "hidden": "Hidden width", "eps": "Norm epsilon",
+    "int8_query": "int8 query", "int8_output": "int8 output", "nz_weights": "NZ weights",
+    "pairing": "RoPE pairing", "as_original": "As the original",
+}  # fmt: skip
+# Where each slider ends. Any value that the field allows can still be typed.
+_SLIDERS = {
+    "batch": 256, "kv_len": 1 << 17, "q_len": 4096, "page_size": 4096, "window": 1 << 15, "tile_q": 512,
+    "tile_kv": 4096, "split_kv": 1 << 15, "task_heads": 64, "m": 1 << 14, "n": 1 << 15, "k": 1 << 15,
+    "rows": 1 << 14, "width": 1 << 15, "tile_m": 512, "tile_n": 1024, "tile_k": 4096, "split_k": 1 << 14,
+    "swizzle": 32, "stages": 8, "warps": 32,
+}  # fmt: skip
+_SMALLEST_SPLIT = 32
+_LENGTHS_HELP = ". One length, a pasted list, or uniform(a, b), normal(mean, sd) or lognormal(median, sigma)"
+
+
+def label_of(name: str) -> str:
+    return _LABELS.get(name) or name.replace("_", " ").capitalize()
+
+
+def field_control(
+    name: str,
+    field: FieldInfo,
+    value: Any,
+    on: Callable[[Any], Any],
+    *,
+    automatic: Any = None,
+    spelled: str = "",
+    without: tuple[str, ...] = (),
+) -> Block:
+    """`automatic` is what an open field is filled with. `spelled` replaces the value's own text."""
+    label, options = label_of(name), [option for option in choices(field) if option not in without]
+    hint = f"{field.description}{_LENGTHS_HELP * (name in LENGTH_FIELDS)} ({name})"
+    if isinstance(field.default, bool):
+        return toggle(name, label, value, on, hint)
+    open_text = "none" if automatic is None else f"auto: {_value_text(automatic)}".removesuffix(": auto")
+    if options:
+        labels = {"": open_text} if field.default is None else {}
+        labels |= {to_text(option): _value_text(option) for option in options}
+        return choice(name, label, labels, "" if value is None else to_text(value), on, hint=hint)
+
+    tags: Any = field.json_schema_extra
+    shown = spelled or ("" if value is None else _value_text(value))
+    look: dict[str, Any] = {"hint": hint, "unit": "" if tags["unit"] in label.lower() else tags["unit"]}
+    look["placeholder"] = open_text
+    if name in _SLIDERS and int in type_parts(field.annotation):
+        stops, present = _stops(name), automatic if value is None else value
+        present = np.mean(present) if isinstance(present, int | tuple) else 0
+        position = int(np.abs(np.log1p(stops) - np.log1p(present)).argmin())
+        look |= {"stops": stops, "position": position, "wide": isinstance(value, tuple) or bool(spelled)}
+        look["placeholder"] = open_text.removeprefix("auto: ")
+    return entry(name, label, shown, on, **look)
+
+
+def index_control(
+    key: str, label: str, value: int, count: int, on: Callable[[int], Any], hint: str = ""
+) -> Block:
+    """Picks one of `count` things, counted from 0."""
+
+    def pick(given: str) -> None:
+        if not 0 <= (index := parse_integer(label, given)) < count:
+            raise InputError(f"{label} is {index:,}, but must be from 0 to {count - 1:,}")
+        on(index)
+
+    stops = np.unique(np.linspace(0, count - 1, min(count, 256)).round().astype(int))
+    position = int(np.abs(stops - value).argmin())
+    return entry(key, label, str(value), pick, stops=stops.tolist(), position=position, hint=hint)
+
+
+def _stops(name: str) -> list[int]:
+    powers = [1 << power for power in range(_SLIDERS[name].bit_length())]
+    if name.startswith("split"):
+        return [0, *(size for size in powers if size >= _SMALLEST_SPLIT)]
+    return list(range(1, _SLIDERS[name] + 1)) if name == "stages" else powers
+
+
+def _value_text(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, Value):
+        return to_text(value.model_dump())
+    is_list = isinstance(value, tuple) and not any(isinstance(member, tuple) for member in value)
+    return to_text(value).replace(",", ", " if is_list else ",")

@@ -1,0 +1,148 @@
+"""The one widget: it draws a list of blocks, and stays in the page while they change."""
+
+import hashlib
+import json
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import numpy as np
+import traitlets
+
+from tilescope.app.blocks import Block
+from tilescope.app.theme import COLOURS, css_variables
+from tilescope.spec.errors import InputError
+
+STATIC = Path(__file__).with_name("static")
+_SCRIPTS = ("dom", "canvas", "controls", "content", "grid", "timeline", "plot", "graph", "channel", "panel")
+
+
+def _bundle() -> str:
+    """A widget is one module, so ours are joined, each after those that it imports."""
+    source = "\n".join((STATIC / f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS)
+    body = re.sub(r"^import .*;$|^export (?!default)", "", source, flags=re.MULTILINE)
+    return f"const COLOURS = {json.dumps(COLOURS)};\n{body}"
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A file from the visitor. `name` is only a label, and `path` is gone after the handler returns."""
+
+    name: str
+    path: Path
+
+    def text(self) -> str:
+        try:
+            return self.path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise InputError(f"{self.name} is not UTF-8 text; save it as UTF-8") from None
+
+
+@dataclass(frozen=True)
+class Download:
+    """A handler returns this to have the browser save it."""
+
+    name: str
+    text: str
+
+
+class Panel(anywidget.AnyWidget):
+    """A block's `on` is called with the value that the visitor gave it.
+
+    The browser sends one batch of events and merges later ones until `show` answers, so a dragged slider
+    never builds a backlog. `dispatch` may move their handling to another thread.
+    """
+
+    _esm = _bundle()
+    _css = f".panel {{{css_variables()}}}\n" + "\n".join(
+        (STATIC / f"{name}.css").read_text(encoding="utf-8") for name in ("panel", "controls")
+    )
+    tree = traitlets.Unicode("[]").tag(sync=True)
+    arrays = traitlets.Dict().tag(sync=True)  # bytes by digest, so they are sent only when one changes
+    answered = traitlets.Unicode("").tag(sync=True)
+
+    def __init__(self, blocks: Sequence[Block] = (), role: str = "") -> None:
+        super().__init__()
+        self.dispatch: Callable[[Callable[[], None], bool], None] = self._run_now
+        self._role, self._handled = role, ""
+        self._blocks: Sequence[Block] = ()
+        self._handlers: dict[str, Block] = {}
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self.on_msg(self._receive)
+        self.show(blocks)
+
+    def show(self, blocks: Sequence[Block]) -> None:
+        handlers: dict[str, Block] = {}
+        arrays: dict[str, bytes] = {}
+
+        def encode(thing: Any) -> Any:
+            if isinstance(thing, Block):
+                if thing.on:
+                    handlers[thing.key] = thing
+                return {"type": thing.type, "key": thing.key, "live": bool(thing.on), **thing.fields}
+            if isinstance(thing, np.ndarray):
+                content = thing.tobytes()
+                arrays[digest := hashlib.sha1(content, usedforsecurity=False).hexdigest()] = content
+                return {"array": digest, "dtype": thing.dtype.name}
+            return thing.item()
+
+        tree = json.dumps({"role": self._role, "blocks": list(blocks)}, default=encode, allow_nan=False)
+        self._blocks, self._handlers = blocks, handlers
+        with self.hold_sync():
+            self.tree, self.arrays, self.answered = tree, arrays, self._handled
+
+    def trigger(self, key: str, value: Any = None) -> None:
+        """Does what the visitor's use of a block does. A block that has since gone is ignored."""
+        block = self._handlers.get(key)
+        if block and block.on and isinstance(reply := block.on(value), Download):
+            self.send({"download": reply.name}, [reply.text.encode()])
+
+    def close(self) -> None:
+        if folder := getattr(self, "_folder", None):
+            folder.cleanup()
+        super().close()
+
+    def _run_now(self, action: Callable[[], None], by_visitor: bool) -> None:
+        try:
+            action()
+        finally:
+            self.show(self._blocks)
+
+    def _receive(self, _: Any, message: dict[str, Any], buffers: list[Any]) -> None:
+        if message.get("need") == "plotly":  # from the installed package, so that no page asks a CDN
+            self.send({"plotly": True}, [(files("plotly") / "package_data" / "plotly.min.js").read_bytes()])
+            return
+        for event in message["events"]:
+            self.dispatch(partial(self._handle, event, buffers), True)
+        self.dispatch(partial(setattr, self, "_handled", str(message["batch"])), False)
+
+    def _handle(self, event: dict[str, Any], buffers: list[Any]) -> None:
+        block = self._handlers.get(event["key"])
+        if block and block.type == "upload":
+            self._receive_piece(block, event["value"], buffers)
+        else:
+            self.trigger(event["key"], event.get("value"))
+
+    def _receive_piece(self, block: Block, piece: dict[str, Any], buffers: list[Any]) -> None:
+        """A file comes in pieces, which go to disk."""
+        name, size, limit = str(piece["name"])[:120], int(piece["size"]), block.fields["limit"]
+        if size > limit:
+            raise InputError(f"{name} holds {size:,} bytes, and the limit is {limit:,}")
+        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="tilescope-")
+        path = Path(self._folder.name) / "upload"
+        with path.open("ab" if piece["offset"] else "wb") as file:
+            if file.tell() != piece["offset"] or file.tell() + sum(map(len, buffers)) > size:
+                raise InputError(f"{name} did not arrive whole; choose it again")
+            file.writelines(buffers)
+            complete = file.tell() == size
+        if complete:
+            try:
+                self.trigger(block.key, Upload(name, path))
+            finally:
+                path.unlink(missing_ok=True)

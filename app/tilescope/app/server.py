@@ -1,0 +1,61 @@
+"""Serves the notebooks as one app, on loopback."""
+
+import errno
+import socket
+from pathlib import Path
+from typing import Any
+
+import marimo
+import uvicorn
+from starlette.types import ASGIApp
+
+from tilescope.app.guard import Guard
+from tilescope.app.jobs import shared_workers
+from tilescope.app.page import head_html
+from tilescope.spec.errors import InputError
+
+HOST, DEFAULT_PORT = "127.0.0.1", 8750
+PAGES = {"": "workbench.py"}  # by path
+_PORTS_TRIED = 20
+_SESSION_SECONDS = 30  # that a closed tab's session is kept, in case it reconnects
+
+
+def notebooks_folder() -> Path:
+    """Beside this package in an installed wheel; at the top of a checkout."""
+    here = Path(__file__).resolve()
+    installed = here.parents[1] / "notebooks"
+    return installed if installed.is_dir() else here.parents[3] / "notebooks"
+
+
+def build_app(pages: dict[str, Path] | None = None) -> ASGIApp:
+    pages = pages or {path: notebooks_folder() / name for path, name in PAGES.items()}
+    builder = marimo.create_asgi_app(quiet=True, session_ttl=_SESSION_SECONDS, html_head=head_html())
+    for path, notebook in pages.items():
+        builder = builder.with_app(path=path, root=str(notebook), middleware=[_follow_system_theme])
+    return Guard(builder.build())
+
+
+def listen(port: int | None) -> socket.socket:
+    """With no port named, the first free one from the default on. Port 0 is any free one."""
+    if port is not None and not 0 <= port < 1 << 16:
+        raise InputError(f"port is {port}, but must be from 0 to 65535")
+    for tried in [*range(DEFAULT_PORT, DEFAULT_PORT + _PORTS_TRIED), 0] if port is None else [port]:
+        try:
+            return socket.create_server((HOST, tried))
+        except OSError as error:
+            cause = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
+    raise InputError(f"port {tried} {cause}; give another with --port, or leave that out")
+
+
+def run_server(app: ASGIApp, listener: socket.socket) -> None:
+    """Until Ctrl-C or SIGTERM."""
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
+    try:
+        uvicorn.Server(config).run([listener])
+    finally:
+        shared_workers().close()
+
+
+def _follow_system_theme(app: Any) -> Any:
+    app.state.config_manager = app.state.config_manager.with_overrides({"display": {"theme": "system"}})
+    return app

@@ -1,0 +1,29 @@
+// The widget's entry point. panel.py joins these modules, and defines COLOURS from theme.py.
+import { openChannel } from "./channel.js";
+import { childList, make } from "./dom.js";
+
+function render({ model, el }) {
+  const root = make("div");
+  el.append(root);
+  const channel = openChannel(model, (busy) => (root.ariaBusy = String(busy)));
+  const children = childList(root, channel);
+  let queued = false;
+
+  const draw = () => {
+    queued = false;
+    const { role, blocks } = JSON.parse(model.get("tree"));
+    root.className = `panel ${role}`;
+    channel.settle();
+    children.update(blocks);
+  };
+  // One message sets several traits, one after another.
+  const drawSoon = () => {
+    if (!queued) queueMicrotask(draw);
+    queued = true;
+  };
+  for (const trait of ["tree", "answered"]) model.on(`change:${trait}`, drawSoon);
+  draw();
+  return children.dispose;
+}
+
+export default { render };

@@ -1,0 +1,25 @@
+"""The plan as nested loops."""
+
+from tilescope.app.blocks import Block, card, cell, table
+from tilescope.app.scene import Scene
+from tilescope.app.wording import bytes_text
+from tilescope.plan.loop_nest import Line, loop_nest
+
+
+def loops_card(scene: Scene) -> Block:
+    lines = loop_nest(scene.plan, float_bytes=4 if scene.machine.kind == "cpu" else 2)
+    caption = (
+        "Cores share the trips of the marked loops. A loop's bytes are all that is loaded and stored inside it; "
+        "≈ is a mean over unequal trips."
+    )
+    headings = ["", "Trips", "Runs in all", "Bytes each run", "Bytes in all"]
+    return card("Loop nest", caption, table("nest", headings, [_row(line) for line in lines], align="lrrrr"))
+
+
+def _row(line: Line) -> list[str | dict[str, object]]:
+    trips = (
+        "" if line.trips is None else f"{line.trips:,.0f}" if line.trips % 1 == 0 else f"≈ {line.trips:,.1f}"
+    )
+    moved = [bytes_text(size) if line.total_bytes else "" for size in (line.bytes_each, line.total_bytes)]
+    code = cell(line.text, code=True, indent=line.depth, swatch=line.role or "none")
+    return [code, trips, f"{line.runs:,}", *moved]

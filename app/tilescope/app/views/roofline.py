@@ -1,0 +1,130 @@
+"""The roofline, and a sweep of any one control."""
+
+from functools import partial
+from typing import Any
+
+from tilescope.app.blocks import Block, button, card, cell, columns, entry, placeholder, plot, table, text
+from tilescope.app.controls import label_of
+from tilescope.app.figures import roofline_figure, sweep_figure
+from tilescope.app.scene import Scene
+from tilescope.app.wording import bytes_text, error_text, machine_text, share_text, time_text
+from tilescope.run.sweep import Point, sweep, sweep_values
+from tilescope.spec.errors import InputError
+from tilescope.spec.experiment import fields_for
+from tilescope.spec.field_text import from_text, to_text
+from tilescope.spec.machine_files import machine_names
+from tilescope.spec.schedule import Schedule
+
+_HEIGHT = 300
+_FIRST = ("tile_kv", "tile_q", "tile_n", "tile_m")
+_NOT_SWEPT = ("seed", "tensors", "axes", "block_table")
+_MOST_VALUES = 64
+
+
+def roofline(scene: Scene) -> list[Block | None]:
+    picture, figures = _sweep_cards(scene)
+    return [columns(_roofline_card(scene), picture, widths=[2, 3]), figures]
+
+
+def _roofline_card(scene: Scene) -> Block:
+    title, simulation = f"Roofline of {machine_text(scene.machine)}", scene.simulation
+    if simulation is None:
+        return card(title, "", placeholder("This schedule cannot run there.", _HEIGHT))
+    roof, done, times = simulation.roofline, scene.run.value, {"simulated": simulation.predicted_us}
+    if done and done.measured_us and scene.experiment.machine == "cpu":
+        times["measured"] = done.measured_us
+    caption = (
+        f"{roof.flops / 1e9:,.3g} GFLOP on {bytes_text(roof.bytes)} cannot take less than {time_text(roof.limit_us)}. "
+        f"The simulated time reaches {share_text(roof.limit_us / simulation.predicted_us)} of that speed."
+    )
+    return card(title, caption, plot("roofline", roofline_figure(roof, times), _HEIGHT))
+
+
+def _sweep_cards(scene: Scene) -> tuple[Block, Block | None]:
+    desk, experiment = scene.desk, scene.experiment
+    field, which = desk.option(
+        "sweep_field", "Sweep", {name: label_of(name) for name in _swept_fields(scene)}
+    )
+    typed = desk.options.get(f"sweep_values:{field}", "")
+    keep = partial(desk.options.__setitem__, f"sweep_values:{field}")
+    hint = "Values to try, with spaces or commas between them; or semicolons, if a value is itself a list"
+    tools = [which, entry("sweep_values", "Values", typed, keep, placeholder="auto", hint=hint, wide=True)]
+    try:
+        values = _typed_values(scene, field, typed) if typed.strip() else sweep_values(experiment, field)
+    except InputError as error:
+        return card("Sweep", "", placeholder(str(error), _HEIGHT, "bad"), tools=tools), None
+    points, wanted = sweep(experiment, field, values), (experiment, field, values)
+    job = (
+        desk.jobs.ask(sweep, *wanted, measure=True) if desk.options.get("measured_sweep") == wanted else None
+    )
+    points = (job and job.value) or points
+
+    def measure() -> None:
+        desk.options["measured_sweep"] = wanted
+        desk.jobs.retry()
+
+    def choose(place: Any) -> None:
+        if place is not None:
+            desk.change(**{field: points[int(place)].value})
+
+    current = getattr(scene.schedule, field) if field in Schedule.model_fields else experiment.value_of(field)
+    machine = "each machine" if field == "machine" else machine_text(scene.machine)
+    picture = plot("sweep", sweep_figure(points, label_of(field), machine, current), _HEIGHT, choose)
+    caption = (
+        "One control changes and the rest stay. The band marks the present value; click a point to take it."
+    )
+    figures = card(
+        "The sweep in figures",
+        scene.simulation.error_note if scene.simulation and field != "machine" else "",
+        text(job.status, "muted") if job and not job.value else None,
+        table(
+            "sweep_points",
+            [label_of(field), "Simulated", "Measured here", "Kernel error", ""],
+            [
+                [to_text(point.value), *point_cells(point), cell(point.note, "muted", wrap=True)]
+                for point in points
+            ],
+            align="lrrrl",
+            chosen=next((at for at, point in enumerate(points) if point.value == current), None),
+            on=choose,
+        ),
+        tools=[button("measure_sweep", "Measure each on this CPU", measure, style="primary")],
+    )
+    return card("Sweep", caption, picture, tools=tools), figures
+
+
+def point_cells(point: Point) -> list[Any]:
+    """Its simulated time, its measured time, and its verdict with the kernel's error."""
+    sign = {None: "", True: "✓ ", False: "✗ "}[point.ok]
+    verdict = cell(
+        sign + error_text(point.kernel_error), "" if point.ok is None else "good" if point.ok else "bad"
+    )
+    return [time_text(point.predicted_us), time_text(point.measured_us), verdict]
+
+
+def _swept_fields(scene: Scene) -> list[str]:
+    op, names = scene.experiment.problem.op, []
+    for name in fields_for(op):
+        is_schedule = name in Schedule.model_fields
+        if name not in _NOT_SWEPT and (
+            not is_schedule or Schedule.applies(name, scene.problem.op, scene.machine.kind)
+        ):
+            names.append(name)
+    return sorted(
+        names,
+        key=lambda name: (_FIRST.index(name) if name in _FIRST else len(_FIRST), label_of(name).lower()),
+    )
+
+
+def _typed_values(scene: Scene, field: str, typed: str) -> list[Any]:
+    items = [item.strip() for item in typed.split(";")] if ";" in typed else typed.replace(",", " ").split()
+    if len(items) > _MOST_VALUES:
+        raise InputError(f"there are {len(items)} values; a sweep in the page takes up to {_MOST_VALUES}")
+    if field == "machine":  # anything else would be read as a path on the server
+        for item in set(items) - set(machine_names()):
+            raise InputError(f"unknown machine {item!r}: use one of {', '.join(machine_names())}")
+        return items
+    values = [
+        from_text(field, fields_for(scene.experiment.problem.op)[field], item) for item in filter(None, items)
+    ]
+    return [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]

@@ -1,0 +1,106 @@
+"""The result line: is it correct, how fast is it, and what bounds it."""
+
+from functools import partial
+
+from tilescope.app.blocks import Block, box, button, stat, text
+from tilescope.app.scene import Scene
+from tilescope.app.wording import counted, error_text, machine_text, micro, sentence, time_text
+from tilescope.plan.buffers import format_fields
+from tilescope.sim.explain import WORTH_SAYING
+
+BOUND_WORDS = {
+    "launch": "Launch cost", "prepare": "Preparation", "padding": "Padding", "stalls": "Stalls",
+    "fill": "Pipeline fill", "idle": "Idle cores", "merge": "Merging splits", "arithmetic": "Arithmetic",
+    "main memory": "Memory bandwidth", "shared cache": "Cache bandwidth",
+}  # fmt: skip
+
+
+def summary(scene: Scene) -> Block:
+    run = scene.run
+    state = "running" if run.pending else "stopped" if run.stopped else "failed"
+    if run.value:
+        state = "correct" if run.value.verdict.ok else "wrong"
+    stats = box("stats", _verdict(scene), _measured(scene), _simulated(scene), _bound(scene))
+    return box("summary", stats, _run_trouble(scene), _explanation(scene), key="result", state=state)
+
+
+def bound_text(bound: str) -> str:
+    return BOUND_WORDS.get(bound, f"The {bound} pipe")
+
+
+def error_phrase(percent: float | None) -> str:
+    return (
+        "no measurement to check it against"
+        if percent is None
+        else f"the model's mean error is {percent:.0f}%"
+    )
+
+
+def _verdict(scene: Scene) -> Block:
+    run, label = scene.run, "Against the float64 reference"
+    if run.value is None:
+        value = "Running…" if run.pending else "Stopped" if run.stopped else "Not run"
+        return stat(label, value, "no verdict yet", "muted", "verdict")
+    verdict, sample = run.value.verdict, run.value.sample
+    note = f"kernel error {error_text(verdict.kernel_error)}, storage {error_text(verdict.storage_error)}"
+    if sample or verdict.checked_rows < verdict.rows:
+        note = f"on {sample or f'{verdict.checked_rows:,} of {verdict.rows:,} rows'}"
+    value = "✓ Correct" if verdict.ok else "✗ Wrong"
+    return stat(label, value, note, "good" if verdict.ok else "bad", "verdict", f"{verdict.summary}; {note}")
+
+
+def _measured(scene: Scene) -> Block:
+    run, label = scene.run, "Measured on this CPU"
+    if run.value is None:
+        return stat(label, "–", "", "muted", "measured")
+    done, timing = run.value, run.value.timing
+    hint = f"The median of {timing.repeats} calls, from {time_text(timing.best_us)} to {time_text(timing.worst_us)}"
+    if done.sample:
+        return stat(
+            label, "Too large", f"the sample took {time_text(timing.median_us)}", "muted", "measured", hint
+        )
+    threads = f"{done.threads_used} of {done.threads}" if done.threads_used < done.threads else done.threads
+    note = f"{done.isa}, {threads} thread{'s' * (done.threads > 1)}, "
+    note += "beside another run" if run.crowded else f"median of {timing.repeats}"
+    return stat(label, time_text(done.measured_us), note, "", "measured", hint)
+
+
+def _simulated(scene: Scene) -> Block:
+    label, simulation = f"Simulated on {machine_text(scene.machine)}", scene.simulation
+    if simulation is None:
+        return stat(label, "✗ Cannot run", "", "bad", "simulated")
+    note = error_phrase(simulation.error_percent)
+    return stat(label, time_text(simulation.predicted_us), note, "", "simulated", simulation.error_note)
+
+
+def _bound(scene: Scene) -> Block:
+    if (simulation := scene.simulation) is None:
+        return stat("Bound by", "–", "", "muted", "bound")
+    parts = simulation.breakdown
+    note = f"{counted(parts.tasks, 'task')} on {counted(scene.machine.cores, 'core')}"
+    return stat("Bound by", bound_text(simulation.bound), note, "", "bound")
+
+
+def _run_trouble(scene: Scene) -> Block | None:
+    run = scene.run
+    if run.error or run.stopped:
+        again = button("retry", "Run again", scene.desk.jobs.retry)
+        return box(
+            "sentence", text(sentence(run.status), "bad" if run.error else "muted"), again, key="trouble"
+        )
+    if run.value and not run.value.verdict.ok:
+        return box("sentence", text(sentence(run.value.verdict.summary), "bad"), key="trouble")
+    return None
+
+
+def _explanation(scene: Scene) -> Block:
+    simulation = scene.simulation
+    if simulation is None:
+        words, fields = text(sentence(scene.refusal), "bad", "explanation"), scene.buffers.changes
+    else:
+        words = text(micro(simulation.explanation), key="explanation")
+        fields = {best.field: best.value for best in simulation.changes[:1] if best.saving >= WORTH_SAYING}
+    offer = button(
+        "apply", "Apply", partial(scene.desk.change, **fields), f"Set {format_fields(fields)}", "primary"
+    )
+    return box("sentence", words, offer if fields else None, key="why")

@@ -1,0 +1,186 @@
+"""The simulated pipes, the kernel's measured threads, and where the time goes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilescope.app.blocks import Block, bar, button, card, cell, columns, placeholder, table, text
+from tilescope.app.panel import Download
+from tilescope.app.scene import Scene
+from tilescope.app.wording import machine_text, sentence, share_text, time_text
+from tilescope.plan.tile_map import find_task, locate, place_of_task
+from tilescope.run.execution import Execution
+from tilescope.run.result import Result
+from tilescope.sim import Simulation, Timeline
+from tilescope.sim.breakdown import PARTS
+from tilescope.sim.idle import idle_reasons
+from tilescope.sim.timeline import KINDS, MAX_SLICES, NONE, SLICE
+
+_ROLES = {
+    "task": "task", "load": "load", "feed": "feed operands", "matrix": "matrix maths",
+    "vector": "vector maths", "store": "store", "overhead": "overhead",
+}  # fmt: skip
+
+
+def timeline(scene: Scene) -> list[Block | None]:
+    explained = scene.simulation and columns(_parts_card(scene.simulation), _pipes_card(scene.simulation))
+    return [simulated_card(scene, 330, detailed=True), _measured_card(scene), explained]
+
+
+def simulated_card(scene: Scene, height: int, detailed: bool = False) -> Block:
+    title, simulation, desk = (
+        f"Simulated timeline on {machine_text(scene.machine)}",
+        scene.simulation,
+        scene.desk,
+    )
+    if simulation is None:
+        return card(
+            title, "", placeholder("This schedule cannot run there. The line above says why.", height)
+        )
+    drawn, tile = simulation.timeline, scene.tile
+    shown, lanes_control = desk.option(
+        "lanes", "Lanes", {"pipes": "Pipes", "tasks": "Tasks only"}, style="segments"
+    )
+    focus, focus_control = desk.option(
+        "focus", "Show", {"all": "Everything", "critical": "Critical path"}, style="segments"
+    )
+    task = find_task(scene.tasks, tile) if tile else None
+    step = tile.inner.start // _step_size(scene) if tile else NONE
+
+    def select(picked: Any) -> None:
+        desk.select(place_of_task(scene.plan, scene.tasks[int(picked[1])], int(picked[2])))
+
+    mark = None if task is None else {"operation": 0, "task": task, "step": step}
+    picture = timeline_block("timeline", drawn, height, shown == "tasks", focus == "critical", mark, select)
+    caption = "A lane for each pipe of each core. Point at a gap to see why it is idle; click a slice to select its tile."
+    export = button(
+        "perfetto", "Export for Perfetto", lambda: _export(scene, simulation), "Opens in ui.perfetto.dev"
+    )
+    notes = text(f"{drawn.left_out} {simulation.error_note}".strip(), "muted") if detailed else None
+    return card(
+        title, caption, picture, notes, tools=[lanes_control, focus_control, export if detailed else None]
+    )
+
+
+def timeline_block(
+    key: str,
+    drawn: Timeline,
+    height: int,
+    tasks_only: bool = False,
+    only_critical: bool = False,
+    mark: dict[str, int] | None = None,
+    on: Callable[[Any], None] | None = None,
+) -> Block:
+    """`on` gets the [operation, task, step] of the slice that was clicked, and `mark` names the same."""
+    kept = np.array([not tasks_only or lane.pipe in ("tasks", "chip") for lane in drawn.lanes])
+    slices = drawn.slices[kept[drawn.lane]]
+    slices["lane"] = (kept.cumsum() - 1)[slices["lane"]]
+    lanes = [
+        ("chip", "")
+        if lane.core == NONE
+        else (f"core {lane.core}{f'.{lane.slot}' * (lane.slot > 0)}", lane.pipe)
+        for lane, keep in zip(drawn.lanes, kept, strict=True)
+        if keep
+    ]
+    fields = _packed(slices, len(lanes)) | {
+        "lanes": [(core, "") for core, _ in lanes] if tasks_only else lanes,
+        "clock": "simulated", "span": drawn.end_us, "height": height, "thinnest": 2 if tasks_only else 15,
+        "reasons": drawn.reasons, "onlyCritical": only_critical, "mark": mark,
+        "operations": drawn.operations if len(drawn.operations) > 1 else [],
+    }  # fmt: skip
+    return Block("timeline", key, fields, on)
+
+
+def _packed(slices: Any, lanes: int) -> dict[str, Any]:
+    slices = slices[np.lexsort((slices["start_us"], slices["lane"]))]
+    kinds = [(words, "partial" if name == "more" else role) for name, (words, role) in KINDS.items()]
+    present = {kinds[kind][1] for kind in np.unique(slices["kind"])}
+    return {
+        "laneStarts": np.searchsorted(slices["lane"], np.arange(lanes + 1)).astype(np.int32),
+        "start": slices["start_us"],
+        "duration": slices["duration_us"].astype(np.float32),
+        "step": slices["kv_tile"],
+        **{name: slices[name] for name in ("kind", "critical", "task", "wait", "operation")},
+        "kinds": kinds,
+        "legend": [
+            (words, role) for role, words in (_ROLES | {"partial": "more tasks"}).items() if role in present
+        ],
+    }
+
+
+def _step_size(scene: Scene) -> int:
+    plan: Any = scene.plan
+    return int(plan.tile_kv if scene.problem.op == "attention" else plan.tile_k)
+
+
+def _export(scene: Scene, simulation: Simulation) -> Download:
+    done = scene.run.value
+    source = Result(scene.experiment, done, simulation) if done else simulation.timeline
+    return Download("timeline.perfetto.json", source.to_perfetto())
+
+
+def _measured_card(scene: Scene) -> Block:
+    title, run = "Measured threads on this CPU", scene.run
+    if run.value is None:
+        return card(title, "", placeholder(sentence(run.status), 90))
+    done = run.value
+    caption = "When each task of the C kernel ran, in one traced call."
+    caption += f" On a sample: {done.sample}." * bool(done.sample)
+    if len(done.trace.tasks) > MAX_SLICES:
+        caption += f" The first {MAX_SLICES:,} of {len(done.trace.tasks):,} tasks are drawn."
+    return card(title, caption, _trace_block(scene, done))
+
+
+def _trace_block(scene: Scene, done: Execution) -> Block:
+    trace, plan = done.trace, scene.plan_run(done)
+    slices = np.zeros(min(len(trace.tasks), MAX_SLICES), SLICE)
+    threads, slices["lane"] = np.unique(trace.thread[:MAX_SLICES], return_inverse=True)
+    slices["start_us"], slices["duration_us"] = (
+        trace.start_us[:MAX_SLICES],
+        (trace.end_us - trace.start_us)[:MAX_SLICES],
+    )
+    slices["kind"], slices["task"] = list(KINDS).index("task"), np.arange(len(slices))
+    slices["kv_tile"] = slices["wait"] = NONE
+    tile = None if done.sample else locate(plan, scene.desk.place)
+    task = find_task(trace.tasks, tile) if tile else None
+    fields = _packed(slices, len(threads)) | {
+        "lanes": [(f"thread {thread}", "") for thread in threads],
+        "clock": "measured", "span": float(trace.end_us.max(initial=1e-3)), "height": 200, "thinnest": 4,
+        "reasons": [], "operations": [], "mark": None if task is None else {"operation": 0, "task": task},
+    }  # fmt: skip
+
+    def select(picked: Any) -> None:
+        scene.desk.select(place_of_task(plan, trace.tasks[int(picked[1])]))
+
+    return Block("timeline", "trace", fields, None if done.sample else select)
+
+
+def _parts_card(simulation: Simulation) -> Block:
+    total = simulation.predicted_us
+    rows = [
+        [
+            cell(PARTS.get(name, name).capitalize(), wrap=True),
+            time_text(time),
+            bar(time / total, "simulated", share_text(time / total)),
+        ]
+        for name, time in simulation.breakdown.parts.items()
+        if time >= total / 2000
+    ]
+    return card(
+        "Where the simulated time goes",
+        "The parts add up to the whole.",
+        table("parts", [], rows, align="lrl"),
+    )
+
+
+def _pipes_card(simulation: Simulation) -> Block:
+    reasons: dict[str, str] = {}
+    for pipe, reason, _ in idle_reasons(simulation.timeline):
+        reasons.setdefault(pipe, reason)
+    rows = [
+        [pipe, bar(share, "simulated", share_text(share)), cell(reasons.get(pipe, ""), "muted", wrap=True)]
+        for pipe, share in simulation.breakdown.pipe_busy.items()
+    ]
+    pipes = table("pipes", ["Pipe", "Busy", "Its longest wait"], rows)
+    return card("How busy each pipe is", "Simulated, as a mean over the cores.", pipes)

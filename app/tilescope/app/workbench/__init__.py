@@ -1,0 +1,1 @@
+"""The Workbench page: one experiment, its controls and its views."""

@@ -1,0 +1,163 @@
+"""Puts the Workbench together: which views there are, and what each of its four panels draws."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tilescope.app.blocks import Block, box, button, choice, columns, text, upload
+from tilescope.app.live import LivePage
+from tilescope.app.scene import Desk, Scene
+from tilescope.app.views.accuracy import accuracy
+from tilescope.app.views.cache_modes import cache_modes_view
+from tilescope.app.views.comparison import comparison, comparison_sentence
+from tilescope.app.views.correctness import correctness, error_card
+from tilescope.app.views.loops import loops_card
+from tilescope.app.views.memory import memory
+from tilescope.app.views.roofline import roofline
+from tilescope.app.views.stepper import stepper_card
+from tilescope.app.views.summary import summary
+from tilescope.app.views.tiles import tiles_card
+from tilescope.app.views.timeline import simulated_card, timeline
+from tilescope.app.workbench.editor import Editor
+from tilescope.app.workbench.examples import EXAMPLES, example
+from tilescope.app.workbench.sidebar import Sidebar
+from tilescope.plan.tile_map import Place
+from tilescope.run.execution import Execution
+from tilescope.run.hub import hub_model
+from tilescope.spec.errors import InputError
+from tilescope.spec.experiment_files import MAX_EXPERIMENT_BYTES, to_link
+
+View = Callable[[Scene], list[Block | None]]
+
+
+def overview(scene: Scene) -> list[Block | None]:
+    return [
+        columns(tiles_card(scene, 190), error_card(scene, "kernel", 190), widths=[4, 3]),
+        simulated_card(scene, 222),
+    ]
+
+
+def loops(scene: Scene) -> list[Block | None]:
+    return [loops_card(scene), tiles_card(scene, 300)]
+
+
+def stepper(scene: Scene) -> list[Block | None]:
+    return [stepper_card(scene), tiles_card(scene, 150)]
+
+
+_VIEWS: dict[str, tuple[str, View]] = {
+    "overview": ("Overview", overview),
+    "correctness": ("Correctness", correctness),
+    "memory": ("Memory", memory),
+    "modes": ("Cache modes", cache_modes_view),
+    "loops": ("Loop nest", loops),
+    "stepper": ("Stepper", stepper),
+    "timeline": ("Timeline", timeline),
+    "roofline": ("Roofline and sweep", roofline),
+    "accuracy": ("Simulator error", accuracy),
+}
+_ATTENTION_ONLY = ("modes", "stepper")
+
+
+class Workbench(LivePage):
+    def __init__(self, link: str = "") -> None:
+        super().__init__()
+        self.editor = Editor()
+        self.desk = Desk(self.jobs, self.editor.change, self.editor.start_from, Place(row=128, inner=160))
+        self._scene: Scene | None = None
+        self._pinned: Scene | None = None
+        self._pinned_run: Execution | None = None
+        self._hub_name = ""
+        self.top = self.panel(self._draw_top)
+        self.view = self.panel(self._draw_view)
+        self.controls = self.panel(
+            lambda: Sidebar(self.editor, self.scene, self._fetch_model).blocks(), "controls"
+        )
+        self.toolbar = self.panel(self._draw_toolbar, "toolbar", shows_progress=True)
+        if link:
+            self.desk.select(Place())
+            self.attempt(partial(self.editor.open_link, link))
+
+    @property
+    def scene(self) -> Scene:
+        if self._scene is None or self._scene.experiment is not self.editor.experiment:
+            self._scene = Scene(self.editor.experiment, self.desk)
+        return self._scene
+
+    def draw(self) -> None:
+        self.attempt(self._take_hub_model)
+        super().draw()
+
+    def close(self) -> None:
+        super().close()
+        self.editor.close()
+
+    def _views(self) -> tuple[View, Block]:
+        views = dict(_VIEWS)
+        if self.scene.problem.op != "attention":
+            views = {key: view for key, view in views.items() if key not in _ATTENTION_ONLY}
+        if self._pinned:
+            views["compare"] = "Compare", partial(comparison, self._pinned, self._pinned_run)
+        key, tabs = self.desk.option(
+            "view", "View", {key: label for key, (label, _) in views.items()}, style="tabs"
+        )
+        return views[key][1], tabs
+
+    def _draw_top(self) -> list[Block | None]:
+        scene, pinned = self.scene, self._pinned
+        result = summary(scene)
+        if pinned and pinned.experiment == scene.experiment:
+            self._pinned_run = scene.run.value or self._pinned_run
+        if pinned:
+            restore = button("restore", "Go back to it", partial(self.editor.open, pinned.experiment))
+            moved = pinned.experiment != scene.experiment
+            words = text(comparison_sentence(pinned, scene), key="comparison")
+            unpin = button("unpin", "Unpin", partial(self._pin, None))
+            result.fields["children"].append(
+                box("sentence", words, restore if moved else None, unpin, key="pinned")
+            )
+        return [self.message_block(), result, self._views()[1]]
+
+    def _draw_view(self) -> list[Block | None]:
+        view, tabs = self._views()
+        return [box("stack", *view(self.scene), key=f"view_{tabs.fields['value']}")]
+
+    def _draw_toolbar(self) -> list[Block | None]:
+        editor = self.editor
+        examples = {"": "Examples…"} | {name: name for name in EXAMPLES}
+        return [
+            self.progress_block(),
+            choice("example", "", examples, "", self._open_example, hint="Start from an example"),
+            button(
+                "pin", "Pin to compare", lambda: self._pin(self.scene), "Keep this experiment beside the next"
+            ),
+            upload(
+                "open",
+                "Open…",
+                ".toml",
+                MAX_EXPERIMENT_BYTES,
+                editor.open_file,
+                "Open an experiment's TOML file",
+            ),
+            button("save", "Save", editor.save, "Save as TOML, which `tilescope run` also takes"),
+            Block("link", "copy_link", {"query": to_link(editor.experiment)}),
+        ]
+
+    def _open_example(self, name: str) -> None:
+        if name:
+            self.editor.open(example(name))
+            self.desk.select(Place())
+
+    def _pin(self, scene: Scene | None) -> None:
+        self._pinned, self._pinned_run = scene, None
+
+    def _fetch_model(self, name: str) -> None:
+        self._hub_name = name.strip()
+        self.jobs.retry()
+
+    def _take_hub_model(self) -> None:
+        job = self.jobs.ask(hub_model, self._hub_name) if self._hub_name else None
+        if job and not job.pending:
+            self._hub_name = ""
+            if job.value is None:
+                raise InputError(job.status)
+            self.editor.add_model(job.value)

@@ -1,0 +1,185 @@
+"""The Workbench's controls. Each field is here if it applies; the common ones are open, the rest folded."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, get_args
+
+from tilescope.app.blocks import Block, box, button, choice, entry, group, text, upload
+from tilescope.app.controls import field_control
+from tilescope.app.scene import Scene
+from tilescope.app.workbench.editor import Editor, has_meaning
+from tilescope.plan.defaults import available_threads
+from tilescope.run.tensor_files import MAX_TENSOR_BYTES
+from tilescope.spec.experiment import Experiment, fields_for
+from tilescope.spec.machine import Machine
+from tilescope.spec.machine_files import machine_names
+from tilescope.spec.models.sources import MAX_CONFIG_BYTES
+from tilescope.spec.schedule import AttentionOrder, MatmulOrder, Schedule
+
+OPERATIONS = {"attention": "Attention", "matmul": "Matmul"}
+_WORKLOAD = ("batch", "kv_len", "q_len", "m", "n", "k", "kind", "rows", "width")
+_STORAGE = (
+    "page_size",
+    "dtype",
+    "cache_dtype",
+    "group",
+    "cache",
+    "layout",
+    "scaling",
+    "offset",
+    "rope_dtype",
+    "rope_apart",
+)
+_TILES = (
+    "tile_q",
+    "tile_kv",
+    "split_kv",
+    "tile_m",
+    "tile_n",
+    "tile_k",
+    "split_k",
+    "c1",
+    "v1",
+    "c2",
+    "v2",
+    "l0",
+)
+_SHAPE = (
+    *("heads", "kv_heads", "head_dim", "v_dim", "latent_dim"),
+    *("hidden", "q_lora_rank", "kv_lora_rank", "nope_dim", "rope_dim", "v_head_dim"),
+)
+_DATA = ("data", "seed", "block_table", "threads", "axes")
+_OWN_MACHINE = "own"
+_MAX_MACHINE_BYTES = 1 << 20
+
+
+class Sidebar:
+    def __init__(self, editor: Editor, scene: Scene, fetch_model: Callable[[str], None]) -> None:
+        self._editor, self._scene, self._fetch_model = editor, scene, fetch_model
+        self._experiment = editor.experiment
+        self._op = self._experiment.problem.op
+        self._left = [name for name in fields_for(self._op) if self._applies(name)]
+
+    def blocks(self) -> list[Block | None]:
+        editor, op = self._editor, self._op
+        operations = OPERATIONS | {op: OPERATIONS.get(op, op.capitalize())}
+        switch = choice("op", "Operation", operations, op, editor.switch_op, style="segments")
+        reset = button(
+            "reset_schedule", "All automatic", editor.reset_schedule, "Clear every tile that is set"
+        )
+        is_set = self._scene.given.model_dump(exclude_none=True)
+        return [
+            group("Problem", switch, *self._model(), *self._take(_WORKLOAD)),
+            group("Formats" if op == "matmul" else "KV cache", *self._take(_STORAGE)),
+            group(
+                "Machine and tiles",
+                self._machine(),
+                *self._take(_TILES),
+                box("line", reset) if is_set else None,
+            ),
+            self._folded("More of the schedule", Schedule.model_fields),
+            self._folded("Heads and widths", _SHAPE),
+            self._folded(
+                "Mask and scores" if op == "attention" else "Options",
+                type(self._experiment.problem).model_fields,
+            ),
+            self._folded("Data and threads", _DATA),
+            group("Your own files", *self._files(), folded=True),
+        ]
+
+    def _applies(self, name: str) -> bool:
+        problem, kind = self._experiment.problem, self._scene.machine.kind
+        if name in Schedule.model_fields:
+            return Schedule.applies(name, self._scene.problem.op, kind)
+        if name in Experiment.model_fields:
+            return name in _DATA
+        if self._experiment.tensors and name in self._editor.fixed:
+            return False
+        is_set = getattr(problem, name) != fields_for(self._op)[name].default
+        return (is_set or problem.applies(name, self._op, kind)) and has_meaning(name, dict(problem))
+
+    def _take(self, names: Iterable[str]) -> list[Block]:
+        """Each field has one control, in the first group that takes it."""
+        taken = [name for name in names if name in self._left]
+        self._left = [name for name in self._left if name not in taken]
+        return [self._control(name) for name in taken]
+
+    def _folded(self, title: str, names: Iterable[str]) -> Block | None:
+        controls, changed = self._take(names), self._experiment.flat()
+        count = sum(control.key in changed for control in controls if control.key not in _SHAPE)
+        return group(title, *controls, folded=True, note=f"{count} set" * (count > 0)) if controls else None
+
+    def _control(self, name: str) -> Block:
+        def change(given: Any) -> None:
+            self._editor.change(**{name: given})
+
+        scene, automatic = self._scene, None
+        if name in Schedule.model_fields:
+            automatic = "auto" if (filled := getattr(scene.schedule, name)) is None else filled
+        elif name == "threads":
+            automatic = available_threads()
+        elif name == "scale":
+            automatic = float(f"{self._experiment.problem.softmax_scale:.4g}")
+        other_orders = get_args(MatmulOrder if scene.problem.op == "attention" else AttentionOrder)
+        return field_control(
+            name, fields_for(self._op)[name], self._experiment.value_of(name), change,
+            automatic=automatic, spelled=self._editor.spelled.get(name, ""), without=other_orders * (name == "order"),
+        )  # fmt: skip
+
+    def _model(self) -> list[Block | None]:
+        editor = self._editor
+        if self._experiment.tensors:
+            back = button("random_data", "Use random data", lambda: editor.change(tensors=None))
+            return [
+                text(f"{editor.tensors_name} gives the shapes and the values.", key="tensors_note"),
+                box("line", back),
+            ]
+        if not (models := editor.models()):
+            return []
+        name, part = editor.present_part()
+        labels = ({} if name else {"": "custom shape"}) | {model: model for model in models}
+        hint = "Sets the heads, widths and mask. Your own config.json goes under Your own files"
+        controls: list[Block | None] = [choice("model", "Model", labels, name, editor.use_model, hint=hint)]
+        if name and len(parts := editor.parts(name)) > 1:
+            if self._op == "attention":
+                kinds = {
+                    kind.name: f"{kind.mask}, {len(kind.layers)} layers" for kind in editor.model(name).kinds
+                }
+            else:
+                kinds = {key: f"{key}: {fields['n']} × {fields['k']}" for key, fields in parts.items()}
+            label = "Layer kind" if self._op == "attention" else "Weight matrix"
+            controls.append(
+                choice("layer", label, kinds, part, lambda chosen: editor.use_model(name, chosen))
+            )
+        return controls
+
+    def _machine(self) -> Block:
+        editor, machine = self._editor, self._experiment.machine
+        labels = {"cpu": "this CPU"} | {name: name for name in machine_names() if name != "cpu"}
+        if editor.own_machine:
+            labels[_OWN_MACHINE] = f"{editor.own_machine.name} (your file)"
+
+        def choose(name: str) -> None:
+            editor.change(machine=editor.own_machine if name == _OWN_MACHINE else name)
+
+        hint = "The machine that is simulated. The kernel always runs, and is checked, on this CPU"
+        return choice(
+            "machine",
+            "Machine",
+            labels,
+            _OWN_MACHINE if isinstance(machine, Machine) else machine,
+            choose,
+            hint=hint,
+        )
+
+    def _files(self) -> list[Block]:
+        editor = self._editor
+        return [
+            upload("config", "A model's config.json…", ".json", MAX_CONFIG_BYTES, editor.upload_config),
+            upload(
+                "tensors_file", "Tensors, .npz or .safetensors…", ".npz,.safetensors", MAX_TENSOR_BYTES,
+                editor.upload_tensors, "q, k and v, or x and w. Their shapes set the problem",
+            ),
+            upload("machine_file", "A machine's TOML file…", ".toml", _MAX_MACHINE_BYTES, editor.upload_machine),
+            entry("hub", "Hub model", "", self._fetch_model, placeholder="owner/name", hint="Downloads its config.json from Hugging Face"),
+            entry("link", "Open a link", "", editor.open_link, placeholder="paste it here"),
+        ]  # fmt: skip
