@@ -41,7 +41,7 @@ static void lay_out(workspace *work, arena *memory) {
     }
     work->scores = arena_take(memory, (keys + KEY_PADDING) * PANEL * sizeof(float));
     int64_t row_bytes = format_bytes(cache->keys.format, cache->keys.width + cache->values.width) + 4 * cache->rope.width;
-    prefetch_lay_out(&work->ahead, memory, least(keys * (2 * row_bytes / LINE_BYTES + 6), 1 << 14));
+    prefetch_lay_out(&work->ahead, memory, keys * (2 * row_bytes / LINE_BYTES + 6));
 
     work->panel_count = (int)ceil_div(task->rows, wide ? PANEL : 4);
     work->panels = arena_take(memory, (size_t)task->heads * work->panel_count * sizeof(query_panel));
@@ -131,7 +131,7 @@ static void attend_panel(workspace *work, query_panel *panel, const kv_tile *til
         FOR_STRIPS(strip, panel, scores, keys) dequantize_scores(strip, panel, work->key_terms[0] + first, offsets);
     }
     if (cache->rope.width)
-        score_product(&work->rope, first, keys, panel->shape, panel->rope_query, scores, true, &work->ahead);
+        score_product(&work->rope, first, keys, panel->shape, panel->rope_query, scores, true, NULL);
     if (options) {
         FOR_STRIPS(strip, panel, scores, keys) change_scores(strip, panel, options, positions);
         if (options->bias) add_bias(scores, keys, panel, options, positions);
@@ -145,16 +145,11 @@ static void attend_panel(workspace *work, query_panel *panel, const kv_tile *til
     output_product(values, first, keys, panel->shape, scores, panel->keep, panel->output, &work->ahead);
 }
 
-static void prefetch_head(workspace *work, const kv_tile *tile, int head, int64_t keys_before) {
+static void prefetch_head(workspace *work, const kv_tile *tile, int head) {
     const ts_cache *cache = work->call->cache;
     prefetch_rows(&work->ahead, &cache->keys, tile, head);
     if (cache->rope.width) prefetch_rows(&work->ahead, &cache->rope, tile, head);
     if (!cache->values_are_keys) prefetch_rows(&work->ahead, &cache->values, tile, head);
-    int64_t turns = 0;
-    for (const query_panel *panel = work->panels; panel < work->panels + work->panel_count; panel++)
-        turns += product_turns(&work->keys, keys_before, panel->shape, false) +
-                 product_turns(&work->values, keys_before, panel->shape, true);
-    prefetch_start(&work->ahead, turns);
 }
 
 static void attend_head(workspace *work, const kv_tile *tile, int head) {
@@ -246,9 +241,9 @@ static int64_t run_task(const void *context, int64_t index) {
         kv_tile *tile = &work.tiles[walked % 2], *next = &work.tiles[1 - walked % 2];
         more = find_kv_tile(next, call, task, tile->end);
         for (int head = 0; tile->keys && head < task->heads; head++) {
-            prefetch_clear(&work.ahead);
-            if (head + 1 < task->heads) prefetch_head(&work, tile, task->head + head + 1, tile->keys);
-            else if (more) prefetch_head(&work, next, task->head, tile->keys);
+            if (head + 1 < task->heads) prefetch_head(&work, tile, task->head + head + 1);
+            else if (more) prefetch_head(&work, next, task->head);
+            prefetch_start(&work.ahead, 2 * work.panel_count);
             attend_head(&work, tile, head);
         }
     }

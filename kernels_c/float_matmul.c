@@ -37,7 +37,7 @@ static void lay_out(workspace *work, arena *memory) {
     work->sum_floats = panel_floats(largest, task->columns + KEY_PADDING);
     work->inputs = arena_take(memory, panels * work->input_floats * sizeof(float));
     work->sums = arena_take(memory, panels * work->sum_floats * sizeof(float));
-    prefetch_lay_out(&work->ahead, memory, least(BLOCK_ROWS * (width / 16 + 2), 1 << 14));
+    prefetch_lay_out(&work->ahead, memory, BLOCK_ROWS * (width / 16 + 2));
 }
 
 /* Each K tile (or, if transposed, each task) sees w as a plane of just its own columns. */
@@ -54,11 +54,9 @@ static void take_rows(workspace *work, stored_tile *tile, int64_t first, int64_t
     const ts_plane *plane = tile->plane;
     for (int64_t i = 0; i < count; i++) tile->rows[i] = plane_row(plane, 0, 0, first + i);
     tile_ready(tile, count);
-    prefetch_clear(&work->ahead);
     for (int64_t i = 0; i < following; i++)
         prefetch_add(&work->ahead, next + i * plane->row_stride, format_bytes(plane->format, plane->width));
-    int64_t turns = product_turns(tile, count, next_panel(work->task->rows, work->wide), work->call->transposed);
-    prefetch_start(&work->ahead, turns * ceil_div(work->task->rows, work->step));
+    prefetch_start(&work->ahead, ceil_div(work->task->rows, work->step));
 }
 
 static void load_inputs(const workspace *work, const stored_tile *tile, int64_t k_begin, int64_t depth) {
@@ -106,7 +104,7 @@ static void store_sums(const workspace *work, const stored_tile *tile) {
     const ts_matmul_plan *plan = work->call->plan;
     const ts_grid_task *task = work->task;
     int64_t first_row = ((int64_t)task->split * plan->batch + task->batch) * plan->m + task->row;
-    stored_tile columns = {.width = task->columns, .vectors = (int)ceil_div(task->columns, LANES)};
+    stored_tile columns = {.width = task->columns, .pairs = (int)ceil_div(task->columns, PANEL)};
     for (int row = 0; row < task->rows; row += work->step) {
         panel_shape shape = next_panel(task->rows - row, work->wide);
         const float *sums = work->sums + row / work->step * work->sum_floats;

@@ -3,8 +3,13 @@
 
 #include "kernels.h"
 
-INLINE int format_bits(int format) { return (int[]){32, 16, 16, 8, 8, 4}[format]; }
-INLINE int64_t format_bytes(int format, int64_t columns) { return (columns * format_bits(format) + 7) / 8; }
+/* fp8 under a scale for each token. That scale carries any NaN, so the codes can be decoded more cheaply. */
+enum { FINITE_FP8 = TS_INT4 + 1 };
+
+INLINE int format_bits(int format) {
+    return format == TS_F32 ? 32 : format == TS_F16 || format == TS_BF16 ? 16 : format == TS_INT4 ? 4 : 8;
+}
+INLINE int64_t format_bytes(int format, int64_t columns) { return (uint64_t)(columns * format_bits(format) + 7) / 8; }
 
 /* Calls function(format, ...) with the format as a literal, so that each gets its own copy of the loop. */
 #define FOR_FORMAT(format, function, ...)                     \
@@ -14,18 +19,19 @@ INLINE int64_t format_bytes(int format, int64_t columns) { return (columns * for
         case TS_BF16: function(TS_BF16, __VA_ARGS__); break;  \
         case TS_FP8: function(TS_FP8, __VA_ARGS__); break;    \
         case TS_INT8: function(TS_INT8, __VA_ARGS__); break;  \
-        default: function(TS_INT4, __VA_ARGS__); break;       \
+        case TS_INT4: function(TS_INT4, __VA_ARGS__); break;  \
+        default: function(FINITE_FP8, __VA_ARGS__); break;    \
     }
 
 /* e4m3 moved into a float16's fields is its value / 256, subnormals included. Callers multiply by
  * decode_gain once, outside their loops. */
 INLINE float decode_gain(int format) { return format == TS_FP8 ? 256.0f : 1.0f; }
 
-INLINE vf decode_fp8(const uint8_t *from) {
+INLINE void decode_fp8(bool finite, const uint8_t *from, vf values[2]) {
     /* Bit 14, the exponent's top bit, now holds a copy of the sign. It must become 0, or 1 for NaN, whose
      * seven bits are all ones and so are the only ones to carry into it. */
-    vhalf bits = v_load_i8_as_16(from) << 7;
-    return v_from_half(bits ^ ((bits + 0x80) & 0x4000));
+    vpair bits = v_load_i8_pair(from) << 7;
+    v_from_halves(finite ? bits & 0xbfff : bits ^ ((bits + 0x80) & 0x4000), values);
 }
 
 INLINE vf decode_int4(const uint8_t *from) {
@@ -36,15 +42,24 @@ INLINE vf decode_int4(const uint8_t *from) {
     return v_float((vi)(word >> (vu)(4 * (v_lane() & 7))) & 15);
 }
 
-/* LANES codes as floats, before any scale. */
+/* LANES codes as floats, before any scale. fp8 comes only in pairs. */
 INLINE vf decode(int format, const uint8_t *from) {
     switch (format) {
         case TS_F32: return v_load(from);
         case TS_F16: return v_from_half(v_load_half(from));
-        case TS_BF16: return (vf)(v_load_u16(from) << 16);
-        case TS_FP8: return decode_fp8(from);
+        case TS_BF16: return v_load_high(from);
         case TS_INT8: return v_float(v_load_i8(from));
         default: return decode_int4(from);
+    }
+}
+
+/* The second vector lies `gap` bytes after the first, which for fp8 must be right behind it. */
+INLINE void decode_pair(int format, const uint8_t *from, int64_t gap, vf values[2]) {
+    if (format == TS_FP8 || format == FINITE_FP8) {
+        decode_fp8(format == FINITE_FP8, from, values);
+    } else {
+        values[0] = decode(format, from);
+        values[1] = decode(format, from + gap);
     }
 }
 
@@ -85,13 +100,17 @@ INLINE void encode(int format, vf v, uint8_t *to) {
 
 /* `to` gets whole vectors: zeros follow the last column. Exactly the row's bytes are read. */
 INLINE void decode_row(int format, const uint8_t *from, int64_t width, float *to) {
+    vf values[2];
     int64_t column = 0;
-    for (; column + LANES <= width; column += LANES)
-        v_store(to + column, decode(format, from + format_bytes(format, column)));
+    for (; column + PANEL <= width; column += PANEL) {
+        decode_pair(format, from + format_bytes(format, column), format_bytes(format, LANES), values);
+        UNROLL for (int i = 0; i < 2; i++) v_store(to + column + i * LANES, values[i]);
+    }
     if (column < width) {
-        uint8_t last[4 * LANES] = {0};
+        uint8_t last[4 * PANEL] = {0};
         memcpy(last, from + format_bytes(format, column), format_bytes(format, width - column));
-        v_store(to + column, decode(format, last));
+        decode_pair(format, last, format_bytes(format, LANES), values);
+        for (int i = 0; column + i * LANES < width; i++) v_store(to + column + i * LANES, values[i]);
     }
 }
 

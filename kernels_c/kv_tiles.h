@@ -99,25 +99,40 @@ static bool find_kv_tile(kv_tile *tile, const attention_call *call, const ts_att
     return true;
 }
 
+INLINE void copy_terms(const ts_plane *plane, const float *from, int count, float *const terms[2], int64_t key) {
+    float *scales = terms[0] + key, *offsets = terms[1] + key;
+    int i = 0;
+    if (plane->terms == 1) {
+        for (; i + LANES <= count; i += LANES) v_store(scales + i, v_load(from + i));
+        for (; i < count; i++) scales[i] = from[i];
+        return;
+    }
+    for (; i + LANES <= count; i += LANES) {
+        vf first = v_load(from + 2 * i), second = v_load(from + 2 * i + LANES);
+        v_store(scales + i, v_evens(first, second));
+        v_store(offsets + i, v_odds(first, second));
+    }
+    for (; i < count; i++) scales[i] = from[2 * i], offsets[i] = from[2 * i + 1];
+}
+
 /* Points `stored` at one head's rows of the tile, and copies their scales and offsets to terms[0] and [1]. */
 static void gather_rows(stored_tile *stored, float *const terms[2], const kv_tile *tile, int head) {
     const ts_plane *plane = stored->plane;
     int64_t key = 0, stride = plane->row_stride;
     for (const key_run *run = tile->runs; run < tile->runs + tile->run_count; key += run->keys, run++) {
-        const uint8_t *first = plane_row(plane, run->page, head, run->row), **rows = stored->rows + key;
-        for (int i = 0, count = run->keys; i < count; i++) rows[i] = first + i * stride;
-        for (int term = 0; term < plane->terms; term++) {
-            const float *from = plane_terms(plane, run->page, head, run->row) + term;
-            float *to = terms[term] + key;
-            for (int i = 0, count = run->keys, step = plane->terms; i < count; i++) to[i] = from[i * step];
-        }
+        /* Four at a time; the next run, or the padding, overwrites the excess. */
+        typedef uintptr_t addresses __attribute__((vector_size(4 * sizeof(uintptr_t)), aligned(8)));
+        addresses rows = (uintptr_t)plane_row(plane, run->page, head, run->row) + (addresses){0, 1, 2, 3} * stride;
+        addresses *to = (addresses *)(stored->rows + key);
+        for (int rest = run->keys; rest > 0; rest -= 4, rows += 4 * stride) *to++ = rows;
+        if (plane->terms) copy_terms(plane, plane_terms(plane, run->page, head, run->row), run->keys, terms, key);
     }
-    for (int term = 0; term < plane->terms; term++) memset(terms[term] + key, 0, KEY_PADDING * sizeof(float));
+    for (int term = 0; term < plane->terms; term++) v_store(terms[term] + key, (vf){0});
     tile_ready(stored, key);
 }
 
 static void prefetch_rows(prefetcher *ahead, const ts_plane *plane, const kv_tile *tile, int head) {
-    int64_t chunks = ceil_div(plane->width, plane->chunk);
+    int chunks = is_chunked(plane) ? (plane->width + plane->chunk - 1) / plane->chunk : 1;
     int64_t bytes = format_bytes(plane->format, least(plane->chunk, plane->width));
     bool adjacent = plane->row_stride == bytes;
     for (const key_run *run = tile->runs; run < tile->runs + tile->run_count; run++) {

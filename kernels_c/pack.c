@@ -24,7 +24,7 @@ static bool take_buffers(row_buffers *buffers, const ts_packed *w, int padded_ro
         if (pass && !arena_open(&memory)) return false;
         buffers->values = arena_take(&memory, round_up(w->k, LANES) * sizeof(float));
         buffers->codes = arena_take(&memory, w->k + LANES);
-        buffers->padded = arena_take(&memory, padded_rows * step_count(w) * STEP);
+        buffers->padded = arena_take(&memory, padded_rows * step_count(w) * STEP + PANEL);
     }
     return true;
 }
@@ -140,7 +140,7 @@ static void store_integer_row(const ts_packed *w, const int8_t *restrict codes, 
         memcpy(to, codes, steps * STEP);
         return;
     }
-    for (int64_t k = 0; k < steps * STEP; k += LANES) v_store_half(to + 2 * k, v_load_i8_as_16(codes + k));
+    for (int64_t k = 0; k < steps * STEP; k += PANEL) v_store_first(to + 2 * k, (vf)v_load_i8_pair(codes + k), (steps * STEP - k) / 2);
 }
 
 static int64_t pack_rows(const void *context, int64_t task) {

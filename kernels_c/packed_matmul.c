@@ -114,7 +114,7 @@ INLINE void float_run(int bits, int rows, const panel_tile *tile, int64_t first_
                 UNROLL for (int row = 0; row < rows; row++) {
                     const float *x = (const float *)(tile->x + (first_row + row) * tile->x_stride);
                     vf *sum = &sums[row + k % chains][part];
-                    *sum = v_fma(weight, v_splat(x[step * STEP + k]), *sum);
+                    *sum = v_add_product(*sum, weight, v_splat(x[step * STEP + k]));
                 }
             }
         }
@@ -167,7 +167,7 @@ INLINE void multiply_decoded(int bits, const panel_tile *tile, int64_t rows, flo
         .step_stride = 1, .steps = (tile->end - tile->begin) * STEP, .vectors = decoded,
         .keep = all_ones(), .result = tile->totals,
     };
-    broadcast_product(in, rows, PANEL, &(prefetcher){0});
+    broadcast_product(in, rows, PANEL, NULL);
 }
 
 static void multiply_tile(int bits, bool integer, const panel_tile *tile, int64_t rows, float *decoded) {

@@ -2,49 +2,57 @@
 #include "panels.h"
 
 #define BROADCAST_SUMS 12 /* + 2 vectors + 1 broadcast = 15 of AVX2's 16 registers */
-#define OUTPUT_KEYS 32    /* that a narrow panel sums at a time: they must stay in L1 at any stride */
+#define TURN_STEPS 4      /* of a broadcast block, for each line that it prefetches */
+#define OUTPUT_KEYS 64    /* that a narrow panel sums at a time, so that they stay in L1 */
 
-INLINE int column_of(const stored_tile *tile, int vector) { return (int)least(vector * LANES, tile->last_column); }
-
-/* Vectors of each row of a narrow panel's output that are summed together. */
-INLINE int output_vectors(int rows) { return rows == 4 ? 2 : 4; }
+INLINE int column_of(const stored_tile *tile, int vector) {
+    return (int)least(vector / 2 * PANEL, tile->last_column) + vector % 2 * LANES;
+}
 
 /* ---- Tiles ---- */
 
 void tile_lay_out(stored_tile *tile, arena *memory, const ts_plane *plane, int width, int64_t keys, bool wide) {
-    int vectors = (int)ceil_div(width, LANES), format = plane->format;
+    int pairs = (int)ceil_div(width, PANEL), format = plane->format, chunk = plane->chunk;
     bool chunked = is_chunked(plane);
-    bool in_place = chunked ? plane->chunk % LANES == 0 : width >= LANES;
-    *tile = (stored_tile){.plane = plane, .width = width, .vectors = vectors, .last_column = (vectors - 1) * LANES};
-    if (in_place && !chunked) tile->last_column = (int)round_up(width, format == TS_INT4 ? 2 : 1) - LANES;
-    tile->offsets = arena_take(memory, round_up(vectors, 4) * sizeof *tile->offsets);
+    /* A pair lies within a chunk, or each of its vectors is a chunk. */
+    bool straddles = chunked && chunk == LANES && format != TS_FP8 && pairs * PANEL <= round_up(plane->width, chunk);
+    bool in_place = chunked ? chunk % PANEL == 0 || straddles : width >= PANEL;
+    *tile = (stored_tile){
+        .plane = plane, .format = format == TS_FP8 && plane->terms ? FINITE_FP8 : format,
+        .width = width, .pairs = pairs, .last_column = (pairs - 1) * PANEL,
+        .gap = straddles ? plane->chunk_stride : format_bytes(format, LANES),
+    };
+    if (in_place && !chunked) tile->last_column = (int)round_up(width, format == TS_INT4 ? 2 : 1) - PANEL;
+    tile->offsets = arena_take(memory, (pairs + 1) * sizeof *tile->offsets);
     tile->rows = arena_take(memory, (keys + KEY_PADDING) * sizeof *tile->rows);
     if (!in_place) {
-        tile->staging_stride = round_up(joined_bytes(plane), 4 * LANES);
+        tile->staging_stride = round_up(joined_bytes(plane), 4 * PANEL);
         tile->staging = arena_take(memory, keys * tile->staging_stride);
     }
     if (wide) { /* an odd number of cache lines, so that a column's elements fall in different sets */
-        tile->decoded_stride = round_up(vectors * LANES, 16) | 16;
+        tile->decoded_stride = round_up(pairs * PANEL, 16) | 16;
         tile->decoded = arena_take(memory, keys * tile->decoded_stride * sizeof(float));
     }
     if (!memory->base) return;
 
     if (tile->staging) memset(tile->staging, 0, keys * tile->staging_stride);
-    for (int vector = 0; vector < round_up(vectors, 4); vector++) {
-        int column = column_of(tile, vector), chunk = chunked && in_place ? column / plane->chunk : 0;
-        tile->offsets[vector] = chunk * plane->chunk_stride + format_bytes(format, column - chunk * plane->chunk);
+    for (int pair = 0; pair <= pairs; pair++) { /* the spare one repeats the last */
+        int column = column_of(tile, 2 * pair), piece = chunked && in_place ? column / chunk : 0;
+        tile->offsets[pair] = piece * plane->chunk_stride + format_bytes(format, column - piece * chunk);
     }
 }
 
 INLINE void decode_tile(int format, const stored_tile *tile, int64_t keys) {
     const int64_t *offsets = tile->offsets;
-    int last = tile->vectors - 1, last_column = tile->last_column;
+    int64_t pairs = tile->pairs, last_column = tile->last_column, gap = tile->gap;
     for (int64_t key = 0; key < keys; key++) {
         const uint8_t *row = tile->rows[key];
         float *to = tile->decoded + key * tile->decoded_stride;
-        _Pragma("GCC unroll 4") for (int vector = 0; vector < last; vector++)
-            v_store(to + vector * LANES, decode(format, row + offsets[vector]));
-        v_store(to + last_column, decode(format, row + offsets[last]));
+        _Pragma("GCC unroll 2") for (int64_t pair = 0; pair < pairs; pair++) {
+            vf values[2];
+            decode_pair(format, row + offsets[pair], gap, values);
+            UNROLL for (int i = 0; i < 2; i++) v_store(to + least(pair * PANEL, last_column) + i * LANES, values[i]);
+        }
     }
 }
 
@@ -55,151 +63,203 @@ void tile_ready(stored_tile *tile, int64_t keys) {
         tile->rows[key] = staged;
     }
     /* Register tiles run past the last key. They reread it: an unused slot may hold NaN, or not exist. */
-    for (int spare = 0; spare < KEY_PADDING; spare++) tile->rows[keys + spare] = tile->rows[keys - 1];
-    if (tile->decoded) FOR_FORMAT(tile->plane->format, decode_tile, tile, keys)
+    const uint8_t **spare = tile->rows + keys, *last = spare[-1];
+    UNROLL for (int i = 0; i < KEY_PADDING; i++) spare[i] = last;
+    if (tile->decoded) FOR_FORMAT(tile->format, decode_tile, tile, keys)
 }
 
 /* ---- Panels ---- */
 
-void panel_load(float *panel, panel_shape shape, const stored_tile *tile, const float *const *rows, float factor) {
-    for (int vector = 0; vector < tile->vectors; vector++) {
-        int column = shape.wide ? vector * LANES : column_of(tile, vector);
-        vi fresh = v_lane() + column >= vector * LANES; /* columns that an early start repeats count once */
-        for (int first = 0; first < shape.lanes; first += LANES) {
+static void load_wide(float *panel, panel_shape shape, int width, const float *const *rows, float factor) {
+    for (int first = 0; first < shape.lanes; first += LANES) {
+        for (int column = 0; column < width; column += LANES) {
             vf block[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) {
-                block[i] = (vf){0};
-                if (first + i >= shape.rows) continue;
-                block[i] = (vf)((vi)(v_load_first(rows[first + i] + column, tile->width - column) * factor) & fresh);
-            }
-            if (shape.wide) v_transpose(block);
-            UNROLL for (int i = 0; i < LANES; i++) {
-                if (shape.wide) v_store(panel + (column + i) * shape.lanes + first, block[i]);
-                else if (i < shape.lanes) v_store(panel + (vector * shape.lanes + i) * LANES, block[i]);
-            }
+            UNROLL for (int i = 0; i < LANES; i++)
+                block[i] = first + i < shape.rows ? v_load_first(rows[first + i] + column, width - column) * factor : (vf){0};
+            v_transpose(block);
+            UNROLL for (int i = 0; i < LANES; i++) v_store(panel + (column + i) * shape.lanes + first, block[i]);
+        }
+    }
+}
+
+static void store_wide(const float *output, panel_shape shape, int width, float *const *rows, const float *factors) {
+    for (int first = 0; first < shape.rows; first += LANES) {
+        for (int column = 0; column < width; column += LANES) {
+            vf block[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) block[i] = v_load(output + (column + i) * shape.lanes + first);
+            v_transpose(block);
+            UNROLL for (int i = 0; i < LANES; i++)
+                if (first + i < shape.rows) v_store_first(rows[first + i] + column, block[i] * factors[first + i], width - column);
+        }
+    }
+}
+
+void panel_load(float *panel, panel_shape shape, const stored_tile *tile, const float *const *rows, float factor) {
+    if (shape.wide) {
+        load_wide(panel, shape, tile->width, rows, factor);
+        return;
+    }
+    for (int vector = 0; vector < 2 * tile->pairs; vector++) {
+        int column = column_of(tile, vector);
+        vi fresh = v_lane() + column >= vector / 2 * PANEL; /* columns that an early start repeats count once */
+        for (int row = 0; row < shape.lanes; row++, panel += LANES) {
+            vf values = row < shape.rows ? v_load_first(rows[row] + column, tile->width - column) : (vf){0};
+            v_store(panel, (vf)((vi)(values * factor) & fresh));
         }
     }
 }
 
 void panel_store(const float *output, panel_shape shape, const stored_tile *tile, float *const *rows,
                  const float *factors) {
-    for (int first = 0; first < shape.rows; first += LANES) {
-        for (int vector = 0; vector < tile->vectors; vector++) {
-            int column = shape.wide ? vector * LANES : column_of(tile, vector);
-            vf block[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) {
-                if (shape.wide) block[i] = v_load(output + (column + i) * shape.lanes + first);
-                else block[i] = v_load(output + (vector * shape.lanes + i % shape.lanes) * LANES);
-            }
-            if (shape.wide) v_transpose(block);
-            UNROLL for (int i = 0; i < LANES; i++)
-                if (first + i < shape.rows)
-                    v_store_first(rows[first + i] + column, block[i] * factors[first + i], tile->width - column);
-        }
+    if (shape.wide) {
+        store_wide(output, shape, tile->width, rows, factors);
+        return;
+    }
+    for (int vector = 0; vector < 2 * tile->pairs; vector++, output += shape.lanes * LANES) {
+        int column = column_of(tile, vector);
+        for (int row = 0; row < shape.rows; row++)
+            v_store_first(rows[row] + column, v_load(output + row * LANES) * factors[row], tile->width - column);
     }
 }
 
 /* ---- Many rows ---- */
 
-INLINE void broadcast_block(int items, int across, const broadcast_operands *in, int64_t first) {
+INLINE void broadcast_step(int items, int across, vf sums[][2], const float *scalars, int64_t item_stride, const float *vectors) {
+    UNROLL for (int item = 0; item < items; item++) {
+        vf scalar = v_splat(scalars[item * item_stride]);
+        UNROLL for (int part = 0; part < across; part++)
+            sums[item][part] = v_add_product(sums[item][part], scalar, v_load(vectors + part * LANES));
+    }
+}
+
+INLINE void broadcast_block(int items, int across, const broadcast_operands *in, int64_t first, prefetch_cursor *ahead) {
     vf sums[BROADCAST_SUMS][2];
     UNROLL for (int item = 0; item < items; item++) sums[item][0] = sums[item][1] = (vf){0};
     const float *scalars = in->scalars + first * in->item_stride, *vectors = in->vectors;
-    int64_t item_stride = in->item_stride, step_stride = in->step_stride;
-    _Pragma("GCC unroll 2") for (int64_t step = in->steps; step > 0; step--) {
-        UNROLL for (int item = 0; item < items; item++) {
-            vf scalar = v_splat(scalars[item * item_stride]);
-            UNROLL for (int part = 0; part < across; part++)
-                sums[item][part] = v_fma(scalar, v_load(vectors + part * LANES), sums[item][part]);
-        }
-        scalars += step_stride;
-        vectors += across * LANES;
+    int64_t steps = in->steps;
+    for (; steps >= TURN_STEPS; steps -= TURN_STEPS) {
+        prefetch_turn(ahead);
+        UNROLL for (int i = 0; i < TURN_STEPS; i++, scalars += in->step_stride, vectors += across * LANES)
+            broadcast_step(items, across, sums, scalars, in->item_stride, vectors);
     }
+    for (; steps > 0; steps--, scalars += in->step_stride, vectors += across * LANES)
+        broadcast_step(items, across, sums, scalars, in->item_stride, vectors);
+
     float *result = in->result + first * across * LANES;
-    const float *keep = in->keep;
     UNROLL for (int item = 0; item < items; item++) {
         UNROLL for (int part = 0; part < across; part++) {
             float *to = result + (item * across + part) * LANES;
-            v_store(to, keep ? v_fma(v_load(keep + part * LANES), v_load(to), sums[item][part]) : sums[item][part]);
+            vf sum = sums[item][part];
+            v_store(to, in->keep ? v_fma(v_load(in->keep + part * LANES), v_load(to), sum) : sum);
         }
     }
 }
 
-/* Leftover items go to smaller instances of the same block. */
-INLINE void broadcast_items(int across, const broadcast_operands *in, int64_t items, prefetcher *ahead) {
+/* Leftover items go to at most three smaller instances of the same block, or four after a block of 12. */
+INLINE void broadcast_items(int across, broadcast_operands in, int64_t items, prefetcher *fetcher) {
     const int whole = BROADCAST_SUMS / across;
+    prefetch_cursor ahead = prefetch_take(fetcher, (items / whole + 4) * (in.steps / TURN_STEPS));
     int64_t item = 0;
     /* Two blocks of 4 fill the FMA pipes; a block of 6 and one of 2 would not. */
-    for (; items - item >= whole && items - item != 8; item += whole) {
-        prefetch_turn(ahead);
-        broadcast_block(whole, across, in, item);
-    }
-    for (; items - item >= 4; item += 4) broadcast_block(4, across, in, item);
-    for (; items - item >= 2; item += 2) broadcast_block(2, across, in, item);
-    if (item < items) broadcast_block(1, across, in, item);
+    for (; items - item >= whole && items - item != 8; item += whole) broadcast_block(whole, across, &in, item, &ahead);
+    for (; items - item >= 4; item += 4) broadcast_block(4, across, &in, item, &ahead);
+    for (; items - item >= 2; item += 2) broadcast_block(2, across, &in, item, &ahead);
+    if (item < items) broadcast_block(1, across, &in, item, &ahead);
 }
 
 void broadcast_product(broadcast_operands in, int64_t items, int lanes, prefetcher *ahead) {
-    if (lanes == PANEL) broadcast_items(2, &in, items, ahead);
-    else broadcast_items(1, &in, items, ahead);
+    /* One stride is always 1. Saying so lets the addresses fold into the loads. */
+    bool along_rows = in.step_stride == 1;
+    broadcast_operands by_step = in, by_item = in;
+    by_step.step_stride = by_item.item_stride = 1;
+    if (lanes == PANEL && along_rows) broadcast_items(2, by_step, items, ahead);
+    else if (lanes == PANEL) broadcast_items(2, by_item, items, ahead);
+    else broadcast_items(1, in, items, ahead);
 }
 
 /* ---- Few rows ---- */
 
-INLINE void dot_scores(int format, int rows, const stored_tile *tile, int64_t first, int64_t keys,
-                       const float *panel, float *scores, bool add, prefetcher *ahead) {
-    const int together = DOT_SUMS / rows;
-    const int64_t *offsets = tile->offsets;
-    int vectors = tile->vectors;
-    for (int64_t key = 0; key < keys; key += together) {
-        prefetch_turn(ahead);
-        const uint8_t *const *stored = tile->rows + first + key;
-        vf sums[DOT_SUMS]; /* [key][row] */
-        UNROLL for (int i = 0; i < DOT_SUMS; i++) sums[i] = (vf){0};
-        _Pragma("GCC unroll 2") for (int vector = 0; vector < vectors; vector++) {
-            const float *query = panel + vector * rows * LANES;
-            UNROLL for (int k = 0; k < together; k++) {
-                vf decoded = decode(format, stored[k] + offsets[vector]);
-                UNROLL for (int row = 0; row < rows; row++)
-                    sums[k * rows + row] = v_fma(decoded, v_load(query + row * LANES), sums[k * rows + row]);
+/* Lines to ask for while `pairs` pairs are consumed: as many as they fill. */
+INLINE int lines_in(int format, int pairs) { return (int)ceil_div(format_bytes(format, pairs * PANEL), LINE_BYTES); }
+
+/* sums is [key][row]; each still has to be summed across its lanes. */
+INLINE void dot_block(int format, int rows, const stored_tile *tile, const uint8_t *const *stored, const float *panel,
+                      vf result[DOT_SUMS], prefetch_cursor *ahead) {
+    const int keys = DOT_SUMS / rows;
+    vf sums[DOT_SUMS];
+    UNROLL for (int i = 0; i < DOT_SUMS; i++) sums[i] = (vf){0};
+    for (int64_t pair = 0; pair < tile->pairs; pair++, panel += rows * PANEL) {
+        UNROLL for (int line = 0; line < lines_in(format, keys); line++) prefetch_turn(ahead);
+        UNROLL for (int key = 0; key < keys; key += 2) { /* two keys share each load of the query */
+            vf values[2][2];
+            UNROLL for (int k = 0; k < 2; k++) decode_pair(format, stored[key + k] + tile->offsets[pair], tile->gap, values[k]);
+            UNROLL for (int i = 0; i < 2 * rows; i++) {
+                vf query = v_load(panel + i * LANES);
+                UNROLL for (int k = 0; k < 2; k++) {
+                    vf *sum = &sums[(key + k) * rows + i % rows];
+                    *sum = v_add_product(*sum, values[k][i / rows], query);
+                }
             }
         }
-        UNROLL for (int i = 0; i < DOT_SUMS; i += LANES) {
-            float *to = scores + key * rows + i;
-            v_store(to, add ? v_load(to) + v_sum_each(sums + i) : v_sum_each(sums + i));
-        }
+    }
+    UNROLL for (int i = 0; i < DOT_SUMS; i++) result[i] = sums[i];
+}
+
+INLINE void dot_scores(int format, int rows, const stored_tile *given, int64_t first, int64_t keys,
+                       const float *panel, float *scores, bool add, prefetcher *fetcher) {
+    const stored_tile tile = *given; /* a copy that stores cannot change */
+    const int together = DOT_SUMS / rows;
+    prefetch_cursor ahead = prefetch_take(fetcher, ceil_div(keys, together) * tile.pairs * lines_in(format, together));
+    /* Summing across lanes is a long chain of shuffles. Several blocks wait, so that their chains overlap. */
+    for (int64_t key = 0; key < keys;) {
+        vf waiting[8 * DOT_SUMS];
+        int count = 0;
+        for (; key < keys && count < 8 * DOT_SUMS; key += together, count += DOT_SUMS)
+            dot_block(format, rows, &tile, tile.rows + first + key, panel, waiting + count, &ahead);
+        for (int i = 0; i < count; i += LANES, scores += LANES)
+            v_store(scores, add ? v_load(scores) + v_sum_each(waiting + i) : v_sum_each(waiting + i));
+    }
+}
+
+/* sums is [vector][row]. */
+INLINE void weigh_row(int format, int rows, int pairs, vf sums[][4], const uint8_t *row, const int64_t *offsets,
+                      int64_t gap, const float *weights) {
+    UNROLL for (int pair = 0; pair < pairs; pair++) {
+        vf values[2];
+        decode_pair(format, row + offsets[pair], gap, values);
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int i = 0; i < 2; i++)
+                sums[2 * pair + i][r] = v_add_product(sums[2 * pair + i][r], values[i], v_splat(weights[r]));
     }
 }
 
 INLINE void weighted_rows(int format, int rows, const stored_tile *tile, int64_t first, int64_t keys,
-                          const float *weights, const float *keep, float *output, prefetcher *ahead) {
-    const int together = output_vectors(rows);
+                          const float *weights, const float *keep, float *output, prefetcher *fetcher) {
+    const int together = rows == 4 ? 1 : 2, lines = lines_in(format, 2 * together); /* at most 8 sums */
     const uint8_t *const *stored = tile->rows + first;
-    for (int vector = 0; vector < tile->vectors; vector += together) {
-        prefetch_turn(ahead);
-        vf sums[4][4]; /* [vector][row]; at most 8 are used */
-        int64_t offsets[4];
-        UNROLL for (int v = 0; v < together; v++) {
-            offsets[v] = tile->offsets[vector + v];
-            UNROLL for (int row = 0; row < rows; row++) sums[v][row] = (vf){0};
-        }
-        _Pragma("GCC unroll 2") for (int64_t key = 0; key < keys; key++) {
-            UNROLL for (int v = 0; v < together; v++) {
-                vf decoded = decode(format, stored[key] + offsets[v]);
-                UNROLL for (int row = 0; row < rows; row++)
-                    sums[v][row] = v_fma(decoded, v_splat(weights[key * rows + row]), sums[v][row]);
+    int64_t pairs = tile->pairs, gap = tile->gap;
+    prefetch_cursor ahead = prefetch_take(fetcher, keys / 2 * ceil_div(pairs, together) * lines);
+    for (int64_t begin = 0; begin < keys; begin += OUTPUT_KEYS, keep = all_ones()) {
+        int64_t end = least(begin + OUTPUT_KEYS, keys);
+        for (int64_t pair = 0; pair < pairs; pair += together) {
+            const int64_t offsets[2] = {tile->offsets[pair], tile->offsets[pair + 1]};
+            vf sums[4][4] = {0};
+            int64_t key = begin;
+            for (; key + 2 <= end; key += 2) {
+                UNROLL for (int line = 0; line < lines; line++) prefetch_turn(&ahead);
+                UNROLL for (int k = 0; k < 2; k++)
+                    weigh_row(format, rows, together, sums, stored[key + k], offsets, gap, weights + (key + k) * rows);
             }
-        }
-        UNROLL for (int v = 0; v < together; v++) {
-            UNROLL for (int row = 0; row < rows; row++) {
-                float *to = output + ((vector + v) * rows + row) * LANES;
-                v_store(to, v_fma(v_splat(keep[row]), v_load(to), sums[v][row]));
+            if (key < end) weigh_row(format, rows, together, sums, stored[key], offsets, gap, weights + key * rows);
+            UNROLL for (int i = 0; i < 2 * together * rows; i++) {
+                float *to = output + pair * rows * PANEL + i * LANES;
+                v_store(to, v_fma(v_splat(keep[i % rows]), v_load(to), sums[i / rows][i % rows]));
             }
         }
     }
 }
 
-#define FOR_ROWS(format, rows, body, ...)            \
+#define FOR_ROWS(format, rows, body, ...)             \
     if (rows == 1) body(format, 1, __VA_ARGS__);      \
     else if (rows == 2) body(format, 2, __VA_ARGS__); \
     else body(format, 4, __VA_ARGS__)
@@ -209,7 +269,7 @@ INLINE void weighted_rows(int format, int rows, const stored_tile *tile, int64_t
 void score_product(const stored_tile *tile, int64_t first, int64_t keys, panel_shape shape, const float *panel,
                    float *scores, bool add, prefetcher *ahead) {
     if (!shape.wide) {
-        FOR_FORMAT(tile->plane->format, FOR_ROWS, shape.lanes, dot_scores, tile, first, keys, panel, scores, add, ahead)
+        FOR_FORMAT(tile->format, FOR_ROWS, shape.lanes, dot_scores, tile, first, keys, panel, scores, add, ahead)
         return;
     }
     broadcast_operands in = {
@@ -223,9 +283,7 @@ void score_product(const stored_tile *tile, int64_t first, int64_t keys, panel_s
 void output_product(const stored_tile *tile, int64_t first, int64_t keys, panel_shape shape, const float *scores,
                     const float *keep, float *output, prefetcher *ahead) {
     if (!shape.wide) {
-        for (int64_t key = 0; key < keys; key += OUTPUT_KEYS, keep = all_ones())
-            FOR_FORMAT(tile->plane->format, FOR_ROWS, shape.lanes, weighted_rows, tile, first + key,
-                       least(OUTPUT_KEYS, keys - key), scores + key * shape.lanes, keep, output, ahead)
+        FOR_FORMAT(tile->format, FOR_ROWS, shape.lanes, weighted_rows, tile, first, keys, scores, keep, output, ahead)
         return;
     }
     broadcast_operands in = {
@@ -234,10 +292,4 @@ void output_product(const stored_tile *tile, int64_t first, int64_t keys, panel_
         .keep = keep, .result = output,
     };
     broadcast_product(in, tile->width, shape.lanes, ahead);
-}
-
-int64_t product_turns(const stored_tile *tile, int64_t keys, panel_shape shape, bool output) {
-    if (shape.wide) return most((output ? tile->width : keys) * shape.lanes / (BROADCAST_SUMS * LANES) - 1, 0);
-    if (output) return ceil_div(keys, OUTPUT_KEYS) * ceil_div(tile->vectors, output_vectors(shape.lanes));
-    return ceil_div(keys * shape.lanes, DOT_SUMS);
 }

@@ -24,11 +24,12 @@
 
 typedef struct {
     const ts_plane *plane;
-    int width, vectors;
-    /* A row that does not end on a whole vector has its last vector start early, at this column. Rows too
-     * short for that, or cut into chunks smaller than a vector, are first copied to `staging`. */
-    int last_column;
-    int64_t *offsets; /* [vector]: bytes from the start of a row */
+    int format, width;
+    /* Rows are read a pair of vectors at a time. If one does not end on a whole pair, its last pair starts
+     * early, at last_column. Rows too short for that, or cut into chunks smaller than a vector, are first
+     * copied to `staging`. */
+    int pairs, last_column;
+    int64_t *offsets, gap; /* bytes from the start of a row to each pair, and from its first vector to its second */
     uint8_t *staging;
     int64_t staging_stride;
     const uint8_t **rows; /* [key] */
@@ -56,7 +57,6 @@ INLINE int64_t panel_floats(panel_shape shape, int64_t width) { return shape.lan
 #define panel_store TARGET(panel_store)
 #define score_product TARGET(score_product)
 #define output_product TARGET(output_product)
-#define product_turns TARGET(product_turns)
 #define broadcast_product TARGET(broadcast_product)
 
 /* The first `width` columns of up to `keys` rows. For `wide` panels, room for them as floats too. */
@@ -70,16 +70,14 @@ void panel_load(float *panel, panel_shape, const stored_tile *, const float *con
 void panel_store(const float *output, panel_shape, const stored_tile *, float *const *rows, const float *factors);
 
 /* Both cover `keys` rows of the tile, from `first`. With `add`, scores are added to what is there.
- * output becomes keep[row] * output + the product. */
+ * output becomes keep[row] * output + the product. Each takes one share from the prefetcher. */
 void score_product(const stored_tile *, int64_t first, int64_t keys, panel_shape, const float *panel,
                    float *scores, bool add, prefetcher *);
 void output_product(const stored_tile *, int64_t first, int64_t keys, panel_shape, const float *scores,
                     const float *keep, float *output, prefetcher *);
-/* How often one of them calls prefetch_turn. */
-int64_t product_turns(const stored_tile *, int64_t keys, panel_shape, bool output);
 
 /* result[item][lane] = keep[lane] * result + the sum over steps of scalars[item][step] * vectors[step][lane].
- * A NULL keep overwrites. Strides are in floats. */
+ * A NULL keep overwrites. Strides are in floats, and one of them is 1. */
 typedef struct {
     const float *scalars, *vectors, *keep;
     int64_t item_stride, step_stride, steps;

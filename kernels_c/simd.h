@@ -3,12 +3,14 @@
  * Plain arithmetic uses the vector types of GCC and Clang. Each instruction set supplies the rest:
  *
  *   v_fma(a, b, c)             a * b + c
+ *   v_add_product(sum, a, b)   the same, for a sum that should stay in its register
  *   v_max(a, b), v_min(a, b)   a NaN in b comes through; one in a may not
  *   v_sqrt, v_round            the latter to the nearest integer, ties to even
  *   v_lookup(v, index)         lane i of the result is v[index[i]]
+ *   v_evens(a, b), v_odds      every other lane of a, then of b
  *   v_from_half, v_to_half     float16 bits
- *   v_load_i8, v_load_u16      one narrow integer into each 32-bit lane
- *   v_load_i8_as_16            one byte into each 16-bit lane
+ *   v_load_i8, v_load_i8_pair  one byte into each 32-bit lane, or each 16-bit one
+ *   v_load_high                16 bits into the high half of each lane
  *   v_sum_each(v[LANES])       lane i of the result is the sum of v[i]
  *   v_transpose(v[LANES])      in place
  *
@@ -28,7 +30,11 @@
 
 /* With literal arguments this is C's stand-in for a template: branches fold, and arrays stay in registers. */
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 #if defined(TS_AVX512)
 #define LANES 16
@@ -43,6 +49,7 @@ typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vhalf __attribute__((vector_size(2 * LANES)));
+typedef uint16_t vpair __attribute__((vector_size(4 * LANES))); /* two vhalf */
 typedef int8_t vbyte __attribute__((vector_size(LANES)));
 
 /* Loads and stores need no alignment. */
@@ -82,8 +89,8 @@ INLINE vf v_lookup(vf v, vi index) { return _mm512_permutexvar_ps((__m512i)index
 INLINE vf v_from_half(vhalf v) { return _mm512_cvtph_ps((__m256i)v); }
 INLINE vhalf v_to_half(vf v) { return (vhalf)_mm512_cvtps_ph(v, 0); }
 INLINE vi v_load_i8(const void *from) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
-INLINE vu v_load_u16(const void *from) { return (vu)_mm512_cvtepu16_epi32((__m256i)v_load_half(from)); }
-INLINE vhalf v_load_i8_as_16(const void *from) { return (vhalf)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
+INLINE vpair v_load_i8_pair(const void *from) { return (vpair)_mm512_cvtepi8_epi16((__m256i)v_load_half(from)); }
+INLINE vf v_load_high(const void *from) { return (vf)((vu)_mm512_cvtepu16_epi32((__m256i)v_load_half(from)) << 16); }
 INLINE vf v_lookup_pair(vf a, vf b, vi index) { return _mm512_permutex2var_ps(a, (__m512i)index, b); }
 INLINE vf v_evens(vf a, vf b) { return v_lookup_pair(a, b, 2 * v_lane()); }
 INLINE vf v_odds(vf a, vf b) { return v_lookup_pair(a, b, 2 * v_lane() + 1); }
@@ -102,6 +109,12 @@ INLINE vi v_nibble_total(vi sum) { return sum; }
 #define ISA_NAME "avx2"
 
 INLINE vf v_fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+/* A register tile needs 15 of the 16 registers. Left to itself, GCC reorders and copies the sums until one
+ * spills, so whatever adds to a sum is assembly, which stays in place and in order. */
+INLINE vf v_add_product(vf sum, vf a, vf b) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
 INLINE vf v_max(vf a, vf b) { return _mm256_max_ps(a, b); }
 INLINE vf v_min(vf a, vf b) { return _mm256_min_ps(a, b); }
 INLINE vf v_sqrt(vf v) { return _mm256_sqrt_ps(v); }
@@ -110,14 +123,23 @@ INLINE vf v_lookup(vf v, vi index) { return _mm256_permutevar8x32_ps(v, (__m256i
 INLINE vf v_from_half(vhalf v) { return _mm256_cvtph_ps((__m128i)v); }
 INLINE vhalf v_to_half(vf v) { return (vhalf)_mm256_cvtps_ph(v, 0); }
 INLINE vi v_load_i8(const void *from) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
-INLINE vu v_load_u16(const void *from) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
-INLINE vhalf v_load_i8_as_16(const void *from) { return (vhalf)_mm_cvtepi8_epi16(_mm_loadl_epi64(from)); }
+INLINE vpair v_load_i8_pair(const void *from) { return (vpair)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
+INLINE vf v_load_high(const void *from) {
+    vi bytes = v_lane() * 0x02020000 + 0x01008080; /* two zeros (0x80), then bytes 2i and 2i + 1 */
+    return (vf)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)), (__m256i)bytes);
+}
+
+INLINE vf v_evens(vf a, vf b) { return v_lookup(_mm256_shuffle_ps(a, b, 0x88), (vi){0, 1, 4, 5, 2, 3, 6, 7}); }
+INLINE vf v_odds(vf a, vf b) { return v_lookup(_mm256_shuffle_ps(a, b, 0xdd), (vi){0, 1, 4, 5, 2, 3, 6, 7}); }
 
 /* Shuffles are cheap only inside each 128-bit half, so these two cross between halves once, at the end. */
-INLINE vf v_pair_sums(vf a, vf b) { return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd); }
+INLINE vf v_sum_neighbours(vf a, vf b) { return _mm256_blend_ps(a, b, 0xcc) + _mm256_shuffle_ps(a, b, 0x4e); }
+INLINE vf v_sum_four(const vf v[4]) {
+    vf a = v_sum_neighbours(v[0], v[1]), b = v_sum_neighbours(v[2], v[3]);
+    return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+}
 INLINE vf v_sum_each(const vf v[LANES]) {
-    vf first = v_pair_sums(v_pair_sums(v[0], v[1]), v_pair_sums(v[2], v[3]));
-    vf last = v_pair_sums(v_pair_sums(v[4], v[5]), v_pair_sums(v[6], v[7]));
+    vf first = v_sum_four(v), last = v_sum_four(v + 4);
     return _mm256_blend_ps(first, last, 0xf0) + _mm256_permute2f128_ps(first, last, 0x21);
 }
 INLINE void v_transpose(vf v[LANES]) {
@@ -142,17 +164,14 @@ INLINE void v_transpose(vf v[LANES]) {
 #define DOT_BIAS 0
 #define NIBBLE_RUN 32
 typedef int16_t dot_input;
-INLINE vi v_load_dot(const void *from) { return (vi)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
-/* Stops the compiler from regrouping a chain of integer sums, which would spill its registers. */
-INLINE vi v_settled(__m256i sum) {
-    __asm__("" : "+x"(sum));
-    return (vi)sum;
-}
+INLINE vi v_load_dot(const void *from) { return (vi)v_load_i8_pair(from); }
 INLINE vi v_dot(vi sum, vi w, vi x) {
-    return v_settled(_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)w, (__m256i)x)));
+    __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)w, (__m256i)x)));
+    return sum;
 }
 INLINE vi v_nibble_dot(vi sum, vi w, vi x) {
-    return v_settled(_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)w, (__m256i)x)));
+    __asm__ volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(_mm256_maddubs_epi16((__m256i)w, (__m256i)x)));
+    return sum;
 }
 INLINE vi v_nibble_total(vi sum) { return (vi)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 
@@ -170,11 +189,11 @@ INLINE vf v_lookup(vf v, vi index) {
 }
 INLINE vf v_from_half(vhalf v) { return (vf)vcvt_f32_f16((float16x4_t)v); }
 INLINE vhalf v_to_half(vf v) { return (vhalf)vcvt_f16_f32((float32x4_t)v); }
-INLINE vhalf v_load_i8_as_16(const void *from) {
-    return (vhalf)vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)v_splat_word(from))));
+INLINE vi v_load_i8(const void *from) {
+    return (vi)vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)v_splat_word(from)))));
 }
-INLINE vi v_load_i8(const void *from) { return (vi)vmovl_s16((int16x4_t)v_load_i8_as_16(from)); }
-INLINE vu v_load_u16(const void *from) { return (vu)vmovl_u16((uint16x4_t)v_load_half(from)); }
+INLINE vpair v_load_i8_pair(const void *from) { return (vpair)vmovl_s8(vld1_s8(from)); }
+INLINE vf v_load_high(const void *from) { return (vf)vshll_n_u16((uint16x4_t)v_load_half(from), 16); }
 INLINE vf v_evens(vf a, vf b) { return (vf)vuzp1q_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE vf v_odds(vf a, vf b) { return (vf)vuzp2q_f32((float32x4_t)a, (float32x4_t)b); }
 
@@ -198,10 +217,11 @@ INLINE vf v_sqrt(vf v) { return (vf){sqrtf(v[0]), sqrtf(v[1]), sqrtf(v[2]), sqrt
 INLINE vi v_round(vf v) { return (vi)((vu)(v + 0x1.8p23f) - 0x4b400000u); }
 INLINE vf v_lookup(vf v, vi index) { return (vf){v[index[0]], v[index[1]], v[index[2]], v[index[3]]}; }
 INLINE vi v_load_i8(const void *from) { return __builtin_convertvector(*(const vbyte_anywhere *)from, vi); }
-INLINE vu v_load_u16(const void *from) { return __builtin_convertvector(v_load_half(from), vu); }
-INLINE vhalf v_load_i8_as_16(const void *from) {
-    return __builtin_convertvector(*(const vbyte_anywhere *)from, vhalf);
+INLINE vpair v_load_i8_pair(const void *from) {
+    typedef int8_t bytes __attribute__((vector_size(2 * LANES)));
+    return __builtin_convertvector((bytes)v_load_half(from), vpair);
 }
+INLINE vf v_load_high(const void *from) { return (vf)(__builtin_convertvector(v_load_half(from), vu) << 16); }
 INLINE vf v_evens(vf a, vf b) { return (vf){a[0], a[2], b[0], b[2]}; }
 INLINE vf v_odds(vf a, vf b) { return (vf){a[1], a[3], b[1], b[3]}; }
 INLINE vf v_from_half(vhalf v) {
@@ -224,13 +244,12 @@ INLINE vhalf v_to_half(vf v) {
 #define DOT_BIAS 0
 #define NIBBLE_RUN 65536
 typedef int8_t dot_input;
-typedef int16_t vpair __attribute__((vector_size(4 * LANES)));
-typedef uint16_t vpair_bits __attribute__((vector_size(4 * LANES)));
+typedef int16_t vshort __attribute__((vector_size(4 * LANES)));
 INLINE vi v_load_dot(const void *from) { return (vi)v_load(from); }
-INLINE vpair v_even_bytes(vi v) { return (vpair)((vpair_bits)v << 8) >> 8; }
-INLINE vu v_add_halves(vpair v) { return (vu)(((vi)((vu)v << 16) >> 16) + ((vi)v >> 16)); }
+INLINE vshort v_even_bytes(vi v) { return (vshort)((vpair)v << 8) >> 8; }
+INLINE vu v_add_halves(vshort v) { return (vu)(((vi)((vu)v << 16) >> 16) + ((vi)v >> 16)); }
 INLINE vi v_dot(vi sum, vi w, vi x) { /* one product of two bytes fits 16 bits; the sum of two may not */
-    vpair even = v_even_bytes(w) * v_even_bytes(x), odd = ((vpair)w >> 8) * ((vpair)x >> 8);
+    vshort even = v_even_bytes(w) * v_even_bytes(x), odd = ((vshort)w >> 8) * ((vshort)x >> 8);
     return (vi)((vu)sum + v_add_halves(even) + v_add_halves(odd));
 }
 INLINE vi v_nibble_dot(vi sum, vi w, vi x) { return v_dot(sum, w, x); }
@@ -238,6 +257,7 @@ INLINE vi v_nibble_total(vi sum) { return sum; }
 #endif
 
 #ifndef TS_AVX2
+INLINE vf v_add_product(vf sum, vf a, vf b) { return v_fma(a, b, sum); }
 INLINE vf v_sum_each(const vf v[LANES]) {
     vf t[LANES];
     UNROLL for (int i = 0; i < LANES; i++) t[i] = v[i];
@@ -257,6 +277,18 @@ INLINE void v_transpose(vf v[LANES]) {
     }
 }
 #endif
+
+INLINE void v_from_halves(vpair v, vf values[2]) {
+    union {
+        vpair whole;
+        vhalf halves[2];
+    } parts = {v};
+    values[0] = v_from_half(parts.halves[0]);
+#if defined(TS_AVX2) && !defined(__clang__)
+    __asm__("" : "+m"(parts)); /* through memory, since a shuffle would compete with the FMAs */
+#endif
+    values[1] = v_from_half(parts.halves[1]);
+}
 
 /* The one way to handle a ragged edge: the first `count` lanes, with zeros in the rest. */
 INLINE vf v_load_first(const void *from, int64_t count) {

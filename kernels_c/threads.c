@@ -113,10 +113,10 @@ static void work_on(job *work, int thread) {
     ts_trim_scratch(TASK_SCRATCH);
 }
 
-/* Yielding lets the awaited thread run if it shares this core. */
+/* It does not yield: on a busy machine that gives the core away for milliseconds. */
 static void linger_while(atomic_uint *counter, unsigned value, bool equal) {
-    for (int64_t deadline = now_ns() + LINGER_NS; (*counter == value) == equal && now_ns() < deadline;)
-        sched_yield();
+    for (int64_t deadline = now_ns() + LINGER_NS; (*counter == value) == equal && now_ns() < deadline;) {
+    }
 }
 
 static void follow_affinity(const job *work) {

@@ -14,9 +14,11 @@ from tilescope.spec.problem import Attention, Matmul, Problem
 from tilescope.spec.schedule import Schedule
 
 _TASKS_PER_THREAD = 4  # enough that the last task leaves little idle time
-_MIN_SPLIT = 512  # keys; below this, loading Q and merging cost more than a few percent
-_SPLITS_PER_SEQUENCE = 16
-_TILE_FLOATS = 1 << 16  # a query tile's Q and output stay in half of a 512 KiB L2
+_TASKS_PER_SEQUENCE = 4  # so that one short sequence can still use a few cores
+_SHORTEST_SPLIT = 256  # keys
+_LONG_SPLIT = 1024  # keys; loading Q and merging then cost about 2% of a task
+_UNSPLIT_TASKS = 64  # a sequence with more query tiles times KV heads than this needs no split
+_WIDE_HEADS = 384  # Q plus output columns; past this, 256 rows of them crowd a 512 KiB L2
 
 
 def available_threads() -> int:
@@ -28,9 +30,10 @@ def available_threads() -> int:
 
 def automatic_split(q_tiles: Any, keys: Any, kv_heads: Any) -> Ints:
     """Keys in a split, for sequences of `q_tiles` query tiles that each see up to `keys` keys."""
-    wanted = ceil_div(keys * q_tiles, _SPLITS_PER_SEQUENCE)
-    split = round_up(np.maximum(wanted, _MIN_SPLIT), _MIN_SPLIT)
-    return np.where((split >= keys) | (q_tiles * kv_heads > 2 * _SPLITS_PER_SEQUENCE), UNBOUNDED, split)
+    tasks = q_tiles * kv_heads
+    wanted = round_up(ceil_div(keys * tasks, _TASKS_PER_SEQUENCE), _SHORTEST_SPLIT)
+    split = np.minimum(wanted, _LONG_SPLIT * np.minimum(ceil_div(tasks, 4), 4))
+    return np.where((split >= keys) | (tasks > _UNSPLIT_TASKS), UNBOUNDED, split)
 
 
 def cpu_schedule(problem: Problem, threads: int | None = None) -> Schedule:
@@ -44,12 +47,12 @@ def cpu_schedule(problem: Problem, threads: int | None = None) -> Schedule:
 
 
 def _attention(problem: Attention, wanted_tasks: int) -> Schedule:
-    tile_q = min(256, max(16, _TILE_FLOATS // (problem.head_dim + problem.value_dim) // 16 * 16 + 16))
+    tile_q = 256 if problem.head_dim + problem.value_dim <= _WIDE_HEADS else 128
     task_heads = 1
     if problem.kv_heads > 1 and int(problem.q_lens.max()) * problem.group <= 16:
         # In decode, a task that covers several heads reads longer stretches of each page.
         seen = np.minimum(problem.kv_lens, problem.window or UNBOUNDED)
-        splits = int(np.minimum(ceil_div(seen, _MIN_SPLIT), _SPLITS_PER_SEQUENCE).sum())
+        splits = int(ceil_div(seen, automatic_split(1, seen, problem.kv_heads)).sum())
         parts = min(problem.kv_heads, ceil_div(wanted_tasks, max(splits, 1)))
         task_heads = ceil_div(problem.kv_heads, max(parts, ceil_div(problem.kv_heads, 8)))
     return Schedule(tile_q=tile_q, tile_kv=64, task_heads=task_heads, order="heads")

@@ -23,6 +23,7 @@ _CONFLICTS = [
     ("shared_prefix", "top_k", "each query has its own list of keys"),
     ("shared_prefix", "sparse", "the pattern has no cached prefix"),
     ("shared_prefix", "head_keep", "compression drops the prefix"),
+    ("chunk", "head_keep", "compression moves the chunks' borders"),
     ("sparse", "top_k", "both choose the keys"),
     ("sparse", "tree", "both are the mask"),
     ("sparse", "bias", "the pattern is the mask"),
