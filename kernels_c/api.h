@@ -119,6 +119,7 @@ typedef struct {
     int32_t inner_rows, width, kind;
     int32_t variant;       /* the activation, or RoPE's pairing */
     int32_t rotated, span; /* RoPE turns this many columns, and partners lie in one span of them */
+    int32_t per_pair;      /* cos and sin have an entry for each pair, not each column; never TS_ADJACENT */
     int32_t round_to, bits, group; /* bits is 0 unless the result is codes */
     int32_t found_nan;             /* written: a NaN was to become a code */
     float eps, slope;

@@ -205,9 +205,10 @@ static void load_rotated(const piece *part) {
         int64_t count = least(turned, (column / run + 1) * run) - column;
         float *own = part->values + (column - part->first), *other = part->terms, *table = part->spare;
         fetch_partners(part, column, count, own, other);
-        fetch(part, &call->cos, column, count, table);
+        int64_t entry = call->per_pair ? column / call->span * run + column % run : column;
+        fetch(part, &call->cos, entry, count, table);
         EACH_VECTOR(i, count) v_store(own + i, v_load(own + i) * v_load(table + i));
-        fetch(part, &call->sin, column, count, table);
+        fetch(part, &call->sin, entry, count, table);
         EACH_VECTOR(i, count) v_store(own + i, v_fma(v_load(other + i), v_load(table + i), v_load(own + i)));
         column += count;
     }

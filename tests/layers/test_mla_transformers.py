@@ -11,9 +11,9 @@ YARN = {
     "mscale": 0.9, "mscale_all_dim": 1.0, "beta_fast": 4.0, "beta_slow": 0.25,
 }  # fmt: skip
 SHAPES = {
-    "hidden_size": 72, "num_attention_heads": 6, "num_key_value_heads": 6, "q_lora_rank": 40, "kv_lora_rank": 48,
-    "qk_nope_head_dim": 20, "qk_rope_head_dim": 12, "v_head_dim": 28, "num_hidden_layers": 1,
-    "max_position_embeddings": 640,
+    "hidden_size": 72, "num_attention_heads": 6, "num_key_value_heads": 6, "q_lora_rank": 40,
+    "kv_lora_rank": 48, "qk_nope_head_dim": 20, "qk_rope_head_dim": 12, "v_head_dim": 28,
+    "num_hidden_layers": 1, "max_position_embeddings": 640,
 }  # fmt: skip
 PROMPTS, STEPS = (13, 2, 7), (1, 1, 2, 1, 3)  # on pages of 4, every sequence crosses several
 

@@ -7,11 +7,19 @@ from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
 from tilescope.run.request import make_experiment
+from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import LENGTH_FIELDS, PROBLEMS, Experiment, fields_for
 from tilescope.spec.field_text import choices, to_text
 from tilescope.spec.schedule import Schedule
 
-_TITLES = {"attention": "Attention", "matmul": "Matmul", "row": "Row operation", "transfer": "Transfer"}
+_TITLES = {
+    "attention": "Attention",
+    "matmul": "Matmul",
+    "row": "Row operation",
+    "transfer": "Transfer",
+    "mla": "MLA layer",
+}
+_TILE_EXAMPLES = "q_up=16,16,256,256,64,64, q_norm=4,1536 or o.split_k=1024"
 _GROUPS = {
     title: Group(title, sort_key=place)
     for place, title in enumerate(["Experiment", *_TITLES.values(), "Schedule", "Schedule of an accelerator"])
@@ -20,6 +28,12 @@ _GROUPS = {
 
 def experiment_from(source: str | None, flags: Any) -> Experiment:
     given = {name: text for name, text in asdict(flags).items() if text is not None} if flags else {}
+    for setting in given.pop("tile", ()):
+        name, equals, text = setting.partition("=")
+        if not equals:
+            raise InputError(f"--tile {setting[:60]!r} needs an operation, as in {_TILE_EXAMPLES}")
+        name = name.strip().lower().replace("-", "_")
+        given[name if "." in name else f"{name}.tile"] = text
     return make_experiment(source, **given)
 
 
@@ -57,8 +71,11 @@ def _field_flags() -> list[tuple[str, Any, Any]]:
             title = "Schedule" if Schedule.applies(name, op, "cpu") else "Schedule of an accelerator"
         elif name in Experiment.model_fields:
             title = "Experiment"
-        elif others and others[0][1].description != first.description:
-            text += f". {_TITLES[others[0][0]]}: {_describe(name, others[0][1])}"
+        else:
+            said = {first.description}
+            for other, its in others:
+                text += f". {_TITLES[other]}: {_describe(name, its)}" * (its.description not in said)
+                said.add(its.description)
         flags.append(_flag(name, title, text, choices(first) == [False, True]))
     return flags
 
@@ -68,8 +85,17 @@ if TYPE_CHECKING:
 else:
     _OWN = [
         _flag("model", "Experiment", "A model preset, a config.json, its folder or a Hub name"),
-        _flag("layer", "Experiment", "The model's kind of attention layer, or one of its matmuls"),
+        _flag(
+            "layer",
+            "Experiment",
+            "The model's kind of attention layer, one of its matmuls, or mla for the whole layer",
+        ),
         _flag("op", "Experiment", f"The operation [{', '.join(PROBLEMS)}; default attention]"),
     ]
+    _TILE = Parameter(
+        help=f"One operation's tile, or a field of its schedule, as in {_TILE_EXAMPLES}. May be repeated",
+        group=_GROUPS["MLA layer"], negative=(), metavar="X",
+    )  # fmt: skip
+    _OWN.append(("tile", Annotated[list[str] | None, _TILE], field(default=None)))
     _FLAGS = make_dataclass("ExperimentFlags", _OWN + _field_flags(), namespace={"__module__": __name__})
     ExperimentFlags = Parameter(name="*")(_FLAGS)

@@ -1,6 +1,6 @@
 """The whole MLA layer in float64, from weights as a checkpoint names them. It knows nothing of Steps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,10 +30,8 @@ class MlaReference:
         turned = rope(both[:, latent:], cos, sin, self.layer.pairing)
         return self._round(np.hstack([self._norm(both[:, :latent], "kv_a_layernorm"), turned]))
 
-    def output(
-        self, x: Array, cos: Array, sin: Array, attend: Callable[[Floats], Sequence[Floats]]
-    ) -> Floats:
-        """`attend` takes q [token, head, latent + rope], and gives each token's [head, latent]."""
+    def output(self, x: Array, cos: Array, sin: Array, attend: Callable[[Floats], Floats]) -> Floats:
+        """`attend` takes q [token, head, latent + rope], and gives [token, head, latent]."""
         layer, nope = self.layer, self.layer.nope_dim
         if layer.q_lora_rank:
             x = self._norm(self._round(self._linear(x, "q_a_proj")), "q_a_layernorm")
@@ -44,7 +42,7 @@ class MlaReference:
         up = self.weights["kv_b_proj.weight"].reshape(layer.heads, -1, layer.kv_lora_rank)
         absorbed = np.stack([q[:, head, :nope] @ wide(w[:nope]) for head, w in enumerate(up)], axis=1)
         turned = rope(q[..., nope:], cos[:, None], sin[:, None], layer.pairing)
-        latent = np.array(attend(self._round(np.concatenate([absorbed, turned], axis=-1))))
+        latent = attend(self._round(np.concatenate([absorbed, turned], axis=-1)))
 
         latent = self._round(latent, layer.post_dtype)
         values = np.hstack([latent[:, head] @ wide(w[nope:]).T for head, w in enumerate(up)])

@@ -65,7 +65,7 @@ def by_group(terms: Any, group: int | None, width: int) -> Floats:
 
 
 def quantisation(x: Floats, bits: int, per: str, group: int | None, symmetric: bool) -> tuple[Floats, Floats]:
-    """The scale and zero point that just cover x [rows, width], and 0. Shapes are as `by_group` takes them."""
+    """The scale and zero point that just cover x [rows, width], and 0, as `by_group` takes them."""
     if per == "group":
         starts = np.arange(0, x.shape[1], group)
         lowest, highest = np.minimum.reduceat(x, starts, axis=1), np.maximum.reduceat(x, starts, axis=1)

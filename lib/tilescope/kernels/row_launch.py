@@ -2,7 +2,11 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -53,6 +57,36 @@ class _Launch:
 _launch = lru_cache(maxsize=256)(_Launch)
 
 
+@dataclass(frozen=True, eq=False)
+class RowCall:
+    """A validated call. Running it again reads and writes the same arrays, at almost no cost in Python."""
+
+    kernel: Any
+    launch: _Launch
+    fields: Any  # the ts_row_call
+    arrays: list[Array]  # that it reads and writes
+    held: list[object]  # whatever else it points to
+
+    def run(self) -> None:
+        if self.fields.statistics:
+            whole_rows = ffi.new("ts_row_plan *", [ffi.NULL, self.launch.rows, self.launch.threads])
+            native.succeeded(self.kernel(whole_rows, self.fields, ffi.NULL))
+        native.run_waves(self.kernel, self.launch.waves(), self.fields)
+
+
+_recorded: ContextVar[list[RowCall] | None] = ContextVar("row_calls", default=None)
+
+
+@contextmanager
+def record_row_calls() -> Iterator[list[RowCall]]:
+    calls: list[RowCall] = []
+    token = _recorded.set(calls)
+    try:
+        yield calls
+    finally:
+        _recorded.reset(token)
+
+
 class RowKernel:
     """Takes the operands of a call on x [..., width], then runs it. `fields` are those of a ts_row_call."""
 
@@ -82,16 +116,18 @@ class RowKernel:
         if total is not None:
             fields["sum"] = self._operand("the sum", total, self.shape[-1], 1)[1]
 
-        launch, kernel, call = self._launch, native.build().rows, ffi.new(_CALL, fields)
-        if launch.cuts_rows and (fields["kind"] in _REDUCING or "dynamic" in fields):
-            held.append(np.empty((launch.rows, 2), F32))
-            call.statistics = pointer(held[-1])
-            whole_rows = ffi.new("ts_row_plan *", [ffi.NULL, launch.rows, launch.threads])
-            native.succeeded(kernel(whole_rows, call, ffi.NULL))
-        native.run_waves(kernel, launch.waves(), call)
+        statistics = None
+        if self._launch.cuts_rows and (fields["kind"] in _REDUCING or "dynamic" in fields):
+            statistics = np.empty((self._launch.rows, 2), F32)
+            fields["statistics"] = pointer(statistics)
+        arguments, others = ffi.new(_CALL, fields), [statistics, total, fields.get("dynamic")]
+        call = RowCall(native.build().rows, self._launch, arguments, [*held, target], others)
+        call.run()
+        if (recorded := _recorded.get()) is not None:
+            recorded.append(call)
         if target is not out:
             out[...] = target
-        return bool(call.found_nan)
+        return bool(arguments.found_nan)
 
     def _operand(self, name: str, array: Array, width: int, group: int, fresh: bool = False) -> Any:
         """The array that C uses, and its ts_operand. With `fresh`, a stand-in need not hold its values."""
@@ -133,7 +169,7 @@ def _layout(
         return None
 
     outer = [(size, step) for size, step in zip(lead[:-1], steps[:-1], strict=True) if size > 1]
-    if any(step != size * inner for (_, step), (size, inner) in zip(outer, outer[1:], strict=False)):
+    if any(step != size * inner for (_, step), (size, inner) in pairwise(outer)):
         return None
     return (
         outer[-1][1] if outer else 0,

@@ -4,7 +4,7 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from tilescope.kernels.arrays import F32, FLOAT_FORMATS, Array, as_array, numbers
+from tilescope.kernels.arrays import F32, FLOAT_FORMATS, as_array, numbers
 from tilescope.kernels.codes import Codes, Quantizer, group_size, run_into_codes
 from tilescope.kernels.native import FORMAT_CODES, lib
 from tilescope.kernels.row_launch import RowKernel
@@ -93,10 +93,17 @@ def rope(
         raise InputError(f"rotary_dim is {rotary_dim!r}; give a whole number, or None for every column")
     rotated = x.shape[-1] if rotary_dim is None else int(rotary_dim)
     check_rotated(rotated, x.shape[-1], pairing)
-    kernel.fields |= {"rotated": rotated, "span": rotated // spans}
-    for name, given in (("cos", cos), ("sin", sin)):
-        table = by_column(name, numbers(name, given), rotated, pairing)
-        kernel.read(name, name, table[..., None, :] if x.ndim > 2 else table, rotated)
+    cos, sin = numbers("cos", cos), numbers("sin", sin)
+    if cos.shape != sin.shape or cos.shape[-1:] not in ((rotated,), (rotated // 2,)):
+        raise InputError(
+            f"cos has shape {cos.shape} and sin {sin.shape}, but turning {rotated} columns needs both "
+            f"to end in {rotated // 2} or {rotated}; give rotary_dim to turn fewer"
+        )
+    if pairing == "interleaved" and cos.shape[-1] < rotated:
+        cos, sin = cos.repeat(2, axis=-1), sin.repeat(2, axis=-1)
+    kernel.fields |= {"rotated": rotated, "span": rotated // spans, "per_pair": cos.shape[-1] < rotated}
+    for name, table in (("cos", cos), ("sin", sin)):
+        kernel.read(name, name, table[..., None, :] if x.ndim > 2 else table, table.shape[-1])
     return _finish(kernel, options)
 
 
@@ -156,19 +163,6 @@ def dequantize(
     return _finish(kernel, options)
 
 
-def by_column(name: str, table: Array, rotated: int, pairing: str) -> Array:
-    """A RoPE table with an entry for each output column, from one that may have one for each pair."""
-    if table.shape[-1:] == (rotated,):
-        return table
-    if table.shape[-1:] != (rotated // 2,):
-        raise InputError(
-            f"{name} has shape {table.shape}, but turning {rotated} columns needs a last axis of "
-            f"{rotated // 2} or {rotated}; give rotary_dim to turn fewer"
-        )
-    lead, run = table.shape[:-1], {"interleaved": 1, "quarter": rotated // 4}.get(pairing, rotated // 2)
-    return table.reshape(*lead, rotated // 2 // run, run).repeat(2, axis=-2).reshape(*lead, rotated)
-
-
 def _choose(name: str, given: Any, known: dict[str, Any]) -> Any:
     if not isinstance(given, str) or given not in known:
         raise InputError(f"unknown {name} {given!r}: {suggest(given, known)}")
@@ -193,7 +187,8 @@ def _norm(kind: int, x: Any, eps: float, beta: Any, residual: Any, add: Any, opt
 
 
 def _finish(kernel: RowKernel, options: Options, return_sum: bool = False) -> Any:
-    dtype, out, how = options.get("dtype"), options.get("out"), options.get("quantize")
+    dtype, how = options.get("dtype"), options.get("quantize")
+    out: Any = options.get("out")
     own = kernel.x.dtype if kernel.x.dtype in FLOAT_FORMATS else F32
     rounded = own if dtype is None else _choose("dtype", dtype, _FLOATS)
     total = np.empty(kernel.shape, own) if return_sum else None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilescope.layers.step import Source, Step
-from tilescope.plan.tiling import ceil_div
+from tilescope.plan.tiling import UNBOUNDED, ceil_div
 from tilescope.spec.formats import FloatName
 from tilescope.spec.mla import MlaLayer
 from tilescope.spec.problem import MAX_ROWS_MOVED, Matmul, Problem, RowOp, Transfer
@@ -130,7 +130,7 @@ def _attention(layer: MlaLayer) -> Iterator[_Operation]:
         yield q, "Join the query's latent and rope parts", join, {"x": "absorb_out", "right": "q_rope"}
     if layer.rope_dim and layer.original_tiles:
         rows, cache = problem.q_lens * layer.heads, {"x": "scatter", "right": q}
-        keys = problem.kv_lens.clip(max=layer.window).clip(max=layer.top_k)
+        keys = problem.kv_lens.clip(max=min(layer.window or UNBOUNDED, layer.top_k or UNBOUNDED, UNBOUNDED))
         # Each tile of heads joins every page of K, and its own rows of Q again for every page but the first.
         moved = ceil_div(rows, min(layer.heads, ORIGINAL_HEAD_TILE)) * keys
         moved += rows * (ceil_div(keys, problem.as_stored().page_size) - 1).clip(0)

@@ -27,7 +27,8 @@ PRESETS: dict[str, dict[str, Any]] = {  # as fields of an Experiment
     },
     "mla-high-throughput": _PUBLISHED | {
         "batch": 32, "heads": 128, "kv_len": 4096, "page_size": 4096,
-        "c1": (128, 128, 128, 256, 128, 256), "v1": (16, 256), "c2": (128, 128, 256, 256, 128, 128), "v2": (16, 256),
+        "c1": (128, 128, 128, 256, 128, 256), "v1": (16, 256),
+        "c2": (128, 128, 256, 256, 128, 128), "v2": (16, 256),
     },
 }  # fmt: skip
 

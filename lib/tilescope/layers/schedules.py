@@ -14,11 +14,11 @@ def scheduled_steps(layer: Layer, schedules: Mapping[str, Schedule], machine_kin
     """The steps that this kind of machine performs. The original's tiles mean nothing to a GPU."""
     if machine_kind == "gpu":
         layer = layer.replace(original_tiles=False)
-    steps = {}
+    steps: dict[str, Step] = {}
     for name, step in mla_steps(layer).items():
         schedule = schedules.get(name, step.schedule)
         if layer.original_tiles:
-            original = original_schedule(layer, name, step.stage)
+            original = original_schedule(layer, name, step.stage).replace(fused=bool(steps))  # one launch
             if (
                 schedule.tile_m or schedule.tile_n or schedule.tile_k
             ):  # its L0 tile may not divide the new one

@@ -7,6 +7,7 @@ from tilescope.run.sweep import Point, compare
 from tilescope.spec.attention import Attention
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
+from tilescope.spec.mla import Layer
 
 _PLAIN = {
     "cache": "paged",
@@ -18,8 +19,10 @@ _PLAIN = {
 }
 
 
-def cache_modes(problem: Attention) -> dict[str, dict[str, Any]]:
+def cache_modes(problem: Attention | Layer) -> dict[str, dict[str, Any]]:
     """The modes that suit a problem, by name, as fields for `Experiment.change`."""
+    if isinstance(problem, Layer):
+        return _in_a_layer(cache_modes(problem.attention))
     modes: dict[str, dict[str, Any]] = {
         "f32": {"dtype": "f32"},
         "f16": {},
@@ -43,11 +46,23 @@ def cache_modes(problem: Attention) -> dict[str, dict[str, Any]]:
     return {name: _PLAIN | fields for name, fields in modes.items()}
 
 
+def _in_a_layer(modes: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """There, dtype is the working format, and rope columns that are kept apart have that format."""
+    return {
+        name.replace("f16 rope", "float rope"): {
+            key: mode[key] for key in ("cache", "layout", "scaling", "offset")
+        }
+        | {"cache_dtype": mode["dtype"], "rope_apart": mode["rope_dtype"] is not None}
+        for name, mode in modes.items()
+        if mode["scaling"] != "key-channel"
+    }
+
+
 def compare_cache_modes(
     experiment: Experiment, *, measure: bool = True, progress: Progress = quiet
 ) -> list[Point]:
     """Every mode stores the same keys and values. Without `measure`, only size and simulated time."""
-    if not isinstance(experiment.problem, Attention):
+    if not isinstance(experiment.problem, Attention | Layer):
         raise InputError(f"a {experiment.problem.op} has no cache; only attention has")
     return compare(
         experiment, list(cache_modes(experiment.problem).items()), measure=measure, progress=progress

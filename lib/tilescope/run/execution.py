@@ -1,18 +1,25 @@
 """Runs an experiment's kernel on this CPU: checked, then timed, then traced."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from tilescope.check.diff import ErrorMap, Verdict, error_map, judge
+from tilescope.check.operations import values_of
 from tilescope.kernels.native import Trace, isa, record_trace, thread_count
-from tilescope.plan.attention import AttentionPlan
-from tilescope.plan.grid import GridPlan
+from tilescope.layers.schedules import scheduled_steps
+from tilescope.layers.step import Step
+from tilescope.plan.attention import AttentionPlan, plan_attention
+from tilescope.plan.grid import GridPlan, plan_grid
+from tilescope.run.layer import steps_of
 from tilescope.run.prepared import Prepared, prepare
 from tilescope.run.progress import Progress, quiet
+from tilescope.run.step_runs import StepRuns
+from tilescope.run.steps_case import StepsCase
 from tilescope.run.timing import Timing, time_call
 from tilescope.sim import resolve
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
-from tilescope.spec.problem import Problem
+from tilescope.spec.mla import Layer
+from tilescope.spec.problem import Attention, Problem
 from tilescope.spec.schedule import Schedule
 
 _MAX_PARTIAL_BYTES = 1 << 30
@@ -21,9 +28,12 @@ _MAX_TASKS = 1 << 21
 
 @dataclass(frozen=True, eq=False)
 class Execution:
-    """Everything here is of `problem`, which is a sample of the experiment's if `sample` says so."""
+    """Everything here is of `problem`, which is a sample of the experiment's if `sample` says so.
 
-    problem: Problem
+    A layer's verdict, error map and timing are of the whole. Its schedule and trace are its attention's.
+    """
+
+    problem: Problem | Layer
     schedule: Schedule  # as it was run, with its defaults filled in
     sample: str  # such as "2 of 64 sequences"; empty if the whole problem was run
     verdict: Verdict
@@ -32,6 +42,7 @@ class Execution:
     isa: str
     threads: int  # that the call was allowed
     trace: Trace
+    steps: dict[str, "Execution"] = field(default_factory=dict)  # the operations of a layer that ran
 
     @property
     def measured_us(self) -> float | None:
@@ -41,10 +52,14 @@ class Execution:
     @property
     def threads_used(self) -> int:
         """In the traced call. A small call wakes fewer than it may."""
-        return len(set(self.trace.thread.tolist()))
+        return max(
+            1, len(set(self.trace.thread.tolist())), *(step.threads_used for step in self.steps.values())
+        )
 
 
 def execute(experiment: Experiment, progress: Progress = quiet) -> Execution:
+    if experiment.problem.op not in ("attention", "matmul"):
+        return _execute_steps(experiment, progress)
     schedule, threads = schedule_to_run(experiment), thread_count(experiment.threads)
     prepared = prepare(experiment, progress)
     call, plan = prepared.case.call, checked_plan(prepared, schedule, threads)
@@ -68,16 +83,72 @@ def execute(experiment: Experiment, progress: Progress = quiet) -> Execution:
     )
 
 
+def _execute_steps(experiment: Experiment, progress: Progress) -> Execution:
+    """A layer; or a row operation or a transfer, as a list of one step."""
+    schedules = {name: _resolved(step, experiment) for name, step in steps_of(experiment).items()}
+    prepared, threads = prepare(experiment, progress), thread_count(experiment.threads)
+    case: StepsCase = prepared.case
+    problem, note = prepared.sample.problem, prepared.sample.note
+    if isinstance(problem, Layer):
+        steps = list(scheduled_steps(problem.replace(original_tiles=False), schedules, "cpu").values())
+    else:
+        steps = [replace(prepared.case.step, schedule=schedules[problem.op])]
+    plans = [_step_plan(step, threads) for step in steps]
+
+    progress("Running the kernels", 0.0)
+    runs = StepRuns(steps, case, threads)
+    whole, timings = runs.timings(progress)
+    progress("Tracing the kernels", 0.0)
+    done: dict[str, Execution] = {}
+    for step, plan, timing, trace in zip(steps, plans, timings, runs.traces(), strict=True):
+        progress(f"Checking {step.name}", len(done) / len(steps))
+        output = values_of(runs.results[step.name], runs.tensors)
+        expected = case.expect_step(step, runs.tensors, progress)
+        done[step.name] = last = Execution(
+            step.problem, plan.schedule, note, judge(output, expected), error_map(output, expected, plan),
+            timing, isa(), threads, trace,
+        )  # fmt: skip
+    if (overall := case.expect_output(progress)) is None:
+        return last
+
+    verdict = judge(output, overall)
+    if wrong := [name for name, step in done.items() if not step.verdict.ok]:
+        summary = done[wrong[0]].verdict.summary.replace("Wrong:", f"Wrong in {wrong[0]}:")
+        verdict = replace(verdict, ok=False, summary=summary)
+    errors = error_map(output, overall, plan)
+    return replace(
+        done["attention"], problem=problem, verdict=verdict, error_map=errors, timing=whole, steps=done
+    )
+
+
 def schedule_to_run(experiment: Experiment) -> Schedule:
+    """Of a single problem, or of a layer's attention."""
+    steps = steps_of(experiment)
+    return _resolved(steps.get(experiment.problem.op) or steps["attention"], experiment)
+
+
+def _resolved(step: Step, experiment: Experiment) -> Schedule:
     """Open fields take the defaults of the experiment's machine, so its tiles are the ones checked here."""
     if experiment.machine == "cpu":
-        return experiment.schedule
-    return resolve(experiment.problem, experiment.schedule, experiment.machine)
+        return step.schedule
+    return resolve(step.problem, step.schedule, experiment.machine)
 
 
 def checked_plan(prepared: Prepared, schedule: Schedule, threads: int | None) -> AttentionPlan | GridPlan:
+    return _within_budget(prepared.case.call.plan(schedule, threads))
+
+
+def _step_plan(step: Step, threads: int) -> AttentionPlan | GridPlan:
+    try:
+        if isinstance(step.problem, Attention):
+            return _within_budget(plan_attention(step.problem.as_stored(), step.schedule, threads))
+        return _within_budget(plan_grid(step.problem, step.schedule, threads))
+    except InputError as error:
+        raise InputError(f"{step.name}: {error}") from None
+
+
+def _within_budget(plan: AttentionPlan | GridPlan) -> AttentionPlan | GridPlan:
     """Refuses a schedule whose tasks, or whose partial results, would break the memory budget."""
-    plan = prepared.case.call.plan(schedule, threads)
     if isinstance(plan, AttentionPlan):
         splits, problem, knob = plan.tiles.splits, plan.problem, "split_kv"
         partials = int((splits * (splits > 1) * plan.tiles.rows).sum()) * problem.kv_heads * problem.value_dim

@@ -1,27 +1,29 @@
 """The MLA layer on a user's own weights and cache, step after step."""
 
+import threading
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from tilescope.kernels.arrays import F32, Array, integers, is_float, numbers
 from tilescope.kernels.cache import KVCache
+from tilescope.kernels.native import isa, thread_count
 from tilescope.kernels.rows import cast
 from tilescope.layers.mla_model import mla_fields, mla_weights
 from tilescope.layers.schedules import scheduled_steps
-from tilescope.layers.step import Step
 from tilescope.plan.tiling import unroll
-from tilescope.run.steps import Tensors, packed, run_steps
+from tilescope.run.replay import Replay
+from tilescope.run.steps import Tensors, packed
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.limits import MAX_LENGTH
 from tilescope.spec.mla import MlaLayer
 from tilescope.spec.models import Model, Rope, load_model
-from tilescope.spec.rope import rope_tables, scaling_parameters
+from tilescope.spec.rope import TRAINED_LENGTH, rope_tables, scaling_parameters
 from tilescope.spec.schedule import Schedule
 
-_TRAINED = "original_max_position_embeddings"
+_KEPT_SHAPES = 4
+_KEPT_ROWS = 1024  # tokens times heads; at DeepSeek-V3's widths their buffers take 13 MB
 
 
 class MlaRunner:
@@ -49,7 +51,8 @@ class MlaRunner:
                 raise InputError(f"schedules[{name!r}] is a {type(schedule).__name__}; give a Schedule")
         self._layer, self._rope = layer, rope or Rope(dim=layer.rope_dim or 1)
         self._weights = packed(mla_weights(layer, weights))
-        self._steps_for = lru_cache(maxsize=64)(self._list_steps)
+        self._replays: dict[Any, Replay] = {}  # the most recently used comes last
+        self._lock = threading.Lock()
 
     @classmethod
     def from_model(
@@ -64,12 +67,12 @@ class MlaRunner:
         layer = MlaLayer(**mla_fields(model) | fields)
         if "longcat" in model.family:
             raise InputError(
-                f"{model.name} scales its latents; fold that into the norms' weights, and use MlaRunner"
+                f"{model.name} scales its latents; fold that into the norms' weights and use MlaRunner"
             )
         rope = next(kind.rope for kind in model.kinds if kind.mla)
         if rope is None:  # its rope columns are not turned
             return cls(layer, weights, Rope(dim=1, scaling="none"), schedules)
-        parameters = {_TRAINED: model.max_context} if model.max_context else {}
+        parameters = {TRAINED_LENGTH: model.max_context} if model.max_context else {}
         return cls(
             layer,
             weights,
@@ -129,13 +132,37 @@ class MlaRunner:
         tensors, lengths, positions = place_tokens(len(x), cache, block_table, kv_lens, q_lens)
         if cos is None and layer.rope_dim:
             cos, sin = self._tables(positions, lengths)
-        x = cast(x, dtype=layer.dtype, out=np.empty(x.shape, F32), threads=threads)
-        tensors |= self._weights | {"x": x, "cos": cos, "sin": sin, "indices": indices}
-        return np.asarray(run_steps(self._steps_for(len(x)), tensors, threads))
+        floats = {"x": x} | (
+            {"cos": numbers("cos", cos), "sin": numbers("sin", sin)} if layer.rope_dim else {}
+        )
+        with self._lock:
+            return self._run(floats, tensors | {"indices": indices}, thread_count(threads))
 
-    def _list_steps(self, tokens: int) -> list[Step]:
-        one_sequence = self._layer.replace(batch=1, q_len=tokens, kv_len=tokens, cache="paged")
-        return list(scheduled_steps(one_sequence, self._schedules, "cpu").values())
+    def _run(self, floats: dict[str, Array], others: Tensors, threads: int) -> Array:
+        """Decode repeats a few shapes, so their buffers and validated calls are kept."""
+        x, key = (
+            floats.pop("x"),
+            (*(array.shape for array in floats.values()), len(others["slots"]), threads, isa()),
+        )
+        replay = self._replays.pop(key, None)
+        if replay is None:
+            one_sequence = self._layer.replace(batch=1, q_len=len(x), kv_len=len(x), cache="paged")
+            steps = list(scheduled_steps(one_sequence, self._schedules, "cpu").values())
+            tensors = {name: array.astype(F32) for name, array in floats.items()} | self._weights | others
+            tensors["x"] = cast(x, dtype=self._layer.dtype, out=np.empty(x.shape, F32), threads=threads)
+            replay = Replay(steps, tensors, threads)
+        else:
+            cast(x, dtype=self._layer.dtype, out=replay.tensors["x"], threads=threads)
+            for name, array in floats.items():
+                replay.tensors[name][...] = array
+            replay.tensors |= others
+            replay.run()
+        *_, output = replay.results.values()
+        if len(x) * self._layer.heads <= _KEPT_ROWS:
+            del replay.tensors["cache"], replay.tensors["scatter"]  # the caller may want to free it
+            replay.results["scatter"] = None
+            self._replays = dict([*self._replays.items(), (key, replay)][-_KEPT_SHAPES:])
+        return np.array(output)
 
     def _tables(self, positions: Array, lengths: Array) -> tuple[Array, Array]:
         rope, dim = self._rope, self._layer.rope_dim

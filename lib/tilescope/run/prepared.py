@@ -8,20 +8,26 @@ from typing import Any
 from tilescope.check.diff import Expected
 from tilescope.run.attention_case import AttentionCase
 from tilescope.run.matmul_case import MatmulCase
+from tilescope.run.mla_case import MlaCase
 from tilescope.run.progress import Progress, quiet
+from tilescope.run.row_case import RowCase
 from tilescope.run.sample import Sample, sample_to_run
 from tilescope.run.tensor_files import FileData, open_tensors
-from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
-from tilescope.spec.problem import Attention, Matmul
 
-_CASES: dict[str, Any] = {"attention": AttentionCase, "matmul": MatmulCase}
+_CASES: dict[str, Any] = {
+    "attention": AttentionCase,
+    "matmul": MatmulCase,
+    "row": RowCase,
+    "transfer": RowCase,
+    "mla": MlaCase,
+}
 
 
 @dataclass(eq=False)
 class Prepared:
     sample: Sample  # the part of the problem that is run: all of it, unless it has a note
-    case: AttentionCase | MatmulCase  # its `call` runs the kernel
+    case: Any  # an AttentionCase or a MatmulCase, whose `call` runs the kernel; or else a StepsCase
     _expected: Expected | None = field(default=None, repr=False)
 
     def expected(self, progress: Progress = quiet) -> Expected:
@@ -36,8 +42,6 @@ _lock = threading.Lock()
 
 def prepare(experiment: Experiment, progress: Progress = quiet) -> Prepared:
     problem = experiment.problem
-    if not isinstance(problem, Attention | Matmul):
-        raise InputError(f"op {problem.op!r} can be simulated, but not run by itself")
     key = (
         *(problem, experiment.data, experiment.seed, experiment.block_table),
         *(experiment.tensors, experiment.axes, _file_stamp(experiment.tensors)),

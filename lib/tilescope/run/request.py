@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from tilescope.layers.mla_model import mla_fields
+from tilescope.layers.original import PRESETS
 from tilescope.run.tensor_files import open_tensors
 from tilescope.spec.attention import Attention
 from tilescope.spec.errors import InputError, suggest
@@ -25,13 +27,14 @@ def make_experiment(
     layer: str | None = None,
     **fields: Any,
 ) -> Experiment:
-    """Starts from an experiment, its file or its link; then takes a model's layer; then sets `fields`.
+    """Starts from an experiment, file, link or preset; then takes a model's layer; then sets `fields`.
 
     A field may be a value, or text as a flag takes it. With `tensors`, the file's shapes are set too.
     """
     base = _open(source)
     if model is not None:
-        wants_matmul = str(fields.get("op", base.problem.op)).lower() == "matmul"
+        op = str(fields.get("op", base.problem.op)).lower()
+        wants_matmul, layer = op == "matmul", layer or ("mla" if op == "mla" else None)
         fields = (
             model_fields(model if isinstance(model, Model) else load_model(model), layer, wants_matmul)
             | fields
@@ -50,6 +53,8 @@ def make_experiment(
 def model_fields(model: Model, layer: str | None = None, matmul: bool = False) -> dict[str, Any]:
     """The fields that make an experiment one of a model's kinds of attention layer, or one of its matmuls."""
     name = (layer or "").lower()
+    if name == "mla":
+        return mla_fields(model)
     if name in model.matmuls:
         n, k = model.matmuls[name]
         return {"op": "matmul", "n": n, "k": k}
@@ -65,5 +70,9 @@ def model_fields(model: Model, layer: str | None = None, matmul: bool = False) -
 def _open(source: str | Path | Experiment | None) -> Experiment:
     if source is None or isinstance(source, Experiment):
         return source or Experiment()
+    if isinstance(source, str) and (name := source.strip().lower().replace("_", "-")) in PRESETS:
+        return Experiment().change(**PRESETS[name])
+    if isinstance(source, str) and name.startswith("mla-") and not Path(source).exists():
+        raise InputError(f"there is no preset or file {source!r}: {suggest(name, PRESETS)}")
     is_link = isinstance(source, str) and (source.startswith(("http://", "https://", "?", "v=")))
     return from_link(str(source)) if is_link else load_experiment(source)

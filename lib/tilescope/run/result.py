@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilescope.run.execution import Execution, execute
+from tilescope.run.layer import steps_of
 from tilescope.run.progress import Progress, quiet
-from tilescope.sim import Simulation, get_machine, simulate
+from tilescope.sim import Simulation, Simulations, get_machine, simulate, simulate_all
 from tilescope.sim.timeline import MAX_SLICES
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.machine import Machine
+from tilescope.spec.mla import Layer
 
 _MEASURED_PID = 1 << 24  # past every simulated core and lane
 
@@ -19,7 +21,7 @@ _MEASURED_PID = 1 << 24  # past every simulated core and lane
 class Result:
     experiment: Experiment
     execution: Execution  # on this CPU
-    simulation: Simulation  # on the experiment's machine, always of the whole problem
+    simulation: Simulation | Simulations  # on the experiment's machine, always of the whole problem
 
     @property
     def ok(self) -> bool:
@@ -34,32 +36,61 @@ class Result:
     def predicted_us(self) -> float:
         return self.simulation.predicted_us
 
+    @property
+    def warnings(self) -> list[str]:
+        """Why a tile may be slow on the simulated machine."""
+        if isinstance(self.simulation, Simulation):
+            return list(self.simulation.buffers.warnings)
+        steps = self.simulation.steps.items()
+        return [f"{name}: {warning}" for name, step in steps for warning in step.buffers.warnings]
+
+    def step_summaries(self) -> list[dict[str, Any]]:
+        """One for each operation of a layer. One that only an accelerator needs is only simulated."""
+        if isinstance(self.simulation, Simulation):
+            return []
+        found = []
+        for name, step in steps_of(self.experiment).items():
+            done, simulated = self.execution.steps.get(name), self.simulation.steps[name]
+            found.append(
+                {
+                    "name": name,
+                    "stage": step.stage,
+                    "ok": done and done.verdict.ok,
+                    "max_error": done and _finite(done.verdict.kernel_error),
+                    "storage_error": done and _finite(done.verdict.storage_error),
+                    "measured_us": done and done.measured_us,
+                    "predicted_us": simulated.predicted_us,
+                    "bytes": simulated.roofline.bytes,
+                    "bound": simulated.bound,
+                    "problem": step.problem.model_dump(),
+                    "schedule": simulated.schedule.model_dump(exclude_none=True),
+                }
+            )
+        return found
+
     def to_perfetto(self) -> str:
         """The simulated timeline, with the kernel's measured threads as one more process."""
         document, done = json.loads(self.simulation.timeline.to_perfetto()), self.execution
-        trace, events = done.trace, document["traceEvents"]
+        events, parts = document["traceEvents"], done.steps or {"a task": done}
         name = f"this CPU ({done.isa}), measured" + (done.sample and f" on {done.sample}")
         events.append({"ph": "M", "name": "process_name", "pid": _MEASURED_PID, "args": {"name": name}})
-        for thread in set(trace.thread.tolist()):
+        for thread in {thread for part in parts.values() for thread in part.trace.thread.tolist()}:
             lane = {"pid": _MEASURED_PID, "tid": _MEASURED_PID + thread}
             events.append({"ph": "M", "name": "thread_name", **lane, "args": {"name": f"thread {thread}"}})
-        for place, task in enumerate(trace.tasks[:MAX_SLICES].tolist()):
-            start, end = float(trace.start_us[place]), float(trace.end_us[place])
-            lane = {"pid": _MEASURED_PID, "tid": _MEASURED_PID + int(trace.thread[place])}
-            details = dict(zip(trace.tasks.dtype.names or (), task, strict=True))
-            events.append(
-                {
-                    "ph": "X",
-                    "name": "a task",
-                    "ts": start,
-                    "dur": round(end - start, 3),
-                    **lane,
-                    "args": details,
-                }
-            )
+        begin, before = 0.0, len(events)
+        for label, part in parts.items():
+            trace = part.trace
+            for place, task in enumerate(trace.tasks[: MAX_SLICES // len(parts)].tolist()):
+                start, end = float(trace.start_us[place]), float(trace.end_us[place])
+                lane = {"pid": _MEASURED_PID, "tid": _MEASURED_PID + int(trace.thread[place])}
+                details = dict(zip(trace.tasks.dtype.names or (), task, strict=True))
+                span = {"ts": begin + start, "dur": round(end - start, 3)}
+                events.append({"ph": "X", "name": label, **span, **lane, "args": details})
+            begin += max(part.timing.median_us, float(trace.end_us.max(initial=0)))
+        tasks = sum(len(part.trace.tasks) for part in parts.values())
         document["otherData"] |= {
             "times": "simulated, except in the process named measured",
-            "measured tasks": f"{min(len(trace.tasks), MAX_SLICES)} of {len(trace.tasks)}",
+            "measured tasks": f"{len(events) - before} of {tasks}",
         }
         return json.dumps(document)
 
@@ -76,7 +107,7 @@ class Result:
         return {
             "ok": self.ok,
             "verdict": verdict.summary,
-            **{name: error if math.isfinite(error) else None for name, error in errors.items()},
+            **{name: _finite(error) for name, error in errors.items()},
             "checked_rows": verdict.checked_rows,
             "rows": verdict.rows,
             "measured_us": self.measured_us,
@@ -90,10 +121,15 @@ class Result:
             "machine": self.simulation.machine.name,
             "bound": self.simulation.bound,
             "simulator_error_percent": self.simulation.error_percent,
-            "warnings": list(self.simulation.buffers.warnings),
+            "warnings": self.warnings,
             "problem": self.experiment.problem.model_dump(),
             "schedule": done.schedule.model_dump(exclude_none=True),
+            "steps": self.step_summaries(),
         }
+
+
+def _finite(error: float) -> float | None:
+    return error if math.isfinite(error) else None
 
 
 def run_experiment(experiment: Experiment, progress: Progress = quiet) -> Result:
@@ -102,8 +138,11 @@ def run_experiment(experiment: Experiment, progress: Progress = quiet) -> Result
     return Result(experiment, execute(experiment, progress), simulation)
 
 
-def simulate_experiment(experiment: Experiment) -> Simulation:
+def simulate_experiment(experiment: Experiment) -> Simulation | Simulations:
     """Quick at any size, and needs no data."""
+    if isinstance(experiment.problem, Layer):
+        steps = [(step.name, step.problem, step.schedule) for step in steps_of(experiment).values()]
+        return simulate_all(steps, machine_of(experiment))
     return simulate(experiment.problem, experiment.schedule, machine_of(experiment))
 
 

@@ -3,33 +3,47 @@
 Seconds here are rough costs on two cores. They only choose a size, and are never shown.
 """
 
+import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tilescope.layers.mla_model import int8_projections, weight_shapes
 from tilescope.plan.tiling import UNBOUNDED, Ints, ceil_div
 from tilescope.run.pages import PageMap
 from tilescope.spec.errors import InputError
-from tilescope.spec.problem import Attention, Matmul
+from tilescope.spec.formats import FORMATS
+from tilescope.spec.mla import Layer, MlaLayer
+from tilescope.spec.problem import Attention, Matmul, Problem, RowOp, Transfer
 
 MEMORY_BYTES = 2.7e9
 RUN_SECONDS = 10.0  # to make the data, and to run the kernel three times
 CHECK_SECONDS = 6.0
 _SAMPLE_SHARE = 0.25  # of the time: what is only a sample anyway should be quick
 _KERNEL_FLOPS = 1e11
+_STAGE_SHARE = 1 / 3  # of both budgets, for a layer's attention and for the rest of it
+_ROW_VALUES = 1 << 25  # in a row operation or a transfer
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    problem: Any  # the Attention or Matmul that is run
+    problem: Any  # what is run
     members: Ints  # for each of its sequences, or products, which one of the full problem it is
     note: str  # how it differs from the full problem; empty if it does not
 
 
-def sample_to_run(full: Attention | Matmul) -> Sample:
-    load: Callable[..., float] = _attention_load if isinstance(full, Attention) else _matmul_load
+def sample_to_run(full: Problem | Layer) -> Sample:
+    if isinstance(full, RowOp | Transfer):
+        return _some_rows(full)
+    loads: dict[str, Callable[..., float]] = {
+        "attention": _attention_load,
+        "matmul": _matmul_load,
+        "mla": _layer_load,
+    }
+    load = loads[full.op]
     sample = Sample(full, np.arange(full.batch), "")
     if load(full, 1.0) <= 1:
         return sample
@@ -43,18 +57,18 @@ def sample_to_run(full: Attention | Matmul) -> Sample:
     return Sample(sample.problem, sample.members, _differences(full, sample.problem))
 
 
-def tokens_to_check(problem: Attention, kv_lens: Ints) -> Ints:
+def tokens_to_check(problem: Attention, kv_lens: Ints, time_share: float = 1.0) -> Ints:
     """Rows of q: all, or the first, the last and some between, of a few sequences.
 
     `problem` is as stored, and `kv_lens` are its lengths before any compression.
     """
-    q_lens = problem.q_lens
+    q_lens, seconds = problem.q_lens, CHECK_SECONDS * time_share
     reading = 1e-3 + 1.2e-8 * kv_lens * problem.kv_heads * _key_width(problem)
     each_key = 4e-8 + 1.1e-10 * (problem.head_dim + problem.value_dim)
     each_token = problem.heads * (kv_lens * each_key + 6e-7 * problem.value_dim)
-    if (reading + q_lens * each_token).sum() <= CHECK_SECONDS:
+    if (reading + q_lens * each_token).sum() <= seconds:
         return np.arange(q_lens.sum())
-    budget = CHECK_SECONDS * _SAMPLE_SHARE
+    budget = seconds * _SAMPLE_SHARE
     least = (reading + np.minimum(q_lens, 8) * each_token).mean()
     chosen = _spread_by_length(kv_lens * (q_lens > 0), max(2, int(budget / least)))
     starts, picked = q_lens.cumsum() - q_lens, []
@@ -64,12 +78,24 @@ def tokens_to_check(problem: Attention, kv_lens: Ints) -> Ints:
     return np.concatenate(picked)
 
 
-def rows_to_check(problem: Matmul) -> Ints:
-    """Rows of x, the same in each product."""
-    each_row = problem.batch * problem.n * (1.1e-10 * problem.k + 6e-7)
-    if problem.m * each_row <= CHECK_SECONDS:
-        return np.arange(problem.m)
-    return _spread(problem.m, max(2, int(CHECK_SECONDS * _SAMPLE_SHARE / each_row)))
+def rows_to_check(problem: Matmul | RowOp | Transfer, time_share: float = 1.0) -> Ints:
+    """Rows of x; in a matmul, the same in each product."""
+    seconds = CHECK_SECONDS * time_share
+    if isinstance(problem, Matmul):
+        rows, each_row = problem.m, problem.batch * problem.n * (1.1e-10 * problem.k + 6e-7)
+    else:
+        rows, each_row = problem.rows, 2e-7 * problem.width
+    if rows * each_row <= seconds:
+        return np.arange(rows)
+    return _spread(rows, max(2, int(seconds * _SAMPLE_SHARE / each_row)))
+
+
+def _some_rows(full: RowOp | Transfer) -> Sample:
+    rows = max(1, _ROW_VALUES // full.width)
+    if full.rows <= rows:
+        return Sample(full, np.arange(1), "")
+    part = full.replace(rows=rows, inner=None) if isinstance(full, Transfer) else full.replace(rows=rows)
+    return Sample(part, np.arange(1), f"{rows:,} of {full.rows:,} rows")
 
 
 def _key_width(problem: Attention) -> int:
@@ -116,8 +142,36 @@ def _matmul_load(problem: Matmul, time_share: float) -> float:
     return max(memory / MEMORY_BYTES, (making + 3 * kernel) / (RUN_SECONDS * time_share))
 
 
+def _layer_load(layer: MlaLayer, time_share: float) -> float:
+    sizes = {name: math.prod(shape) for name, shape in weight_shapes(layer).items()}
+    weights, coded = sum(sizes.values()), sum(sizes[f"{name}.weight"] for name in int8_projections(layer))
+    widths = 2 * layer.kv_lora_rank + layer.nope_dim + layer.rope_dim + layer.v_head_dim
+    activations = layer.tokens * (layer.heads * widths + layer.hidden + layer.q_lora_rank)
+    stored = FORMATS[layer.dtype].bits // 8 * (weights - coded + sizes["kv_b_proj.weight"]) + 2 * coded
+    kernel = 2 * layer.tokens * weights / _KERNEL_FLOPS + 2e-8 * activations
+    return max(
+        _attention_load(layer.attention, time_share) / _STAGE_SHARE,
+        (stored + 64 * activations) / (MEMORY_BYTES * (1 - _STAGE_SHARE)),
+        3 * kernel / (RUN_SECONDS * time_share * _STAGE_SHARE),
+    )
+
+
+def _layer_cuts(sample: Sample) -> Iterator[Sample]:
+    layer = sample.problem
+    for cut in _cuts(Sample(layer.attention, sample.members, "")):
+        fields = cut.problem.model_dump(include={"batch", "q_len", "kv_len", "heads", "page_size", "top_k"})
+        with suppress(InputError):  # the chosen sequences have no new token
+            yield Sample(layer.replace(**fields), cut.members, "")
+    for name in ("hidden", "q_lora_rank"):
+        if (size := getattr(layer, name)) > 1:
+            yield Sample(layer.replace(**{name: size // 2}), sample.members, "")
+
+
 def _cuts(sample: Sample) -> Iterator[Sample]:
     problem = sample.problem
+    if isinstance(problem, Layer):
+        yield from _layer_cuts(sample)
+        return
     if isinstance(problem, Matmul):
         for name in ("batch", *sorted(("m", "n"), key=lambda name: -getattr(problem, name)), "k"):
             if (size := getattr(problem, name)) > 1:
@@ -173,8 +227,10 @@ def _resized(problem: Attention, chosen: Ints, **limits: int) -> Attention:
     )
 
 
-def _differences(full: Attention | Matmul, part: Any) -> str:
+def _differences(full: Problem | Layer, part: Any) -> str:
     def sizes(problem: Any) -> dict[str, int]:
+        if isinstance(problem, Layer):
+            return sizes(problem.attention) | {"inputs": problem.hidden, "query ranks": problem.q_lora_rank}
         if isinstance(problem, Matmul):
             return {"products": problem.batch, "rows": problem.m, "outputs": problem.n, "inputs": problem.k}
         return {

@@ -1,6 +1,6 @@
-"""Runs a list of Steps on the C kernels, over a dict of named tensors."""
+"""Runs a Step on the C kernels, over a dict of named tensors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,14 +22,6 @@ Tensors = dict[str, Any]
 def packed(weights: Mapping[str, Array]) -> Tensors:
     """With the int8 matrices packed for the matmul kernel."""
     return {name: quantize(array) if array.dtype == np.int8 else array for name, array in weights.items()}
-
-
-def run_steps(steps: Iterable[Step], tensors: Tensors, threads: int | None = None) -> Any:
-    """Adds each step's result to `tensors`, and returns the last."""
-    result = None
-    for step in steps:
-        result = run_step(step, tensors, threads)
-    return result
 
 
 def run_step(step: Step, tensors: Tensors, threads: int | None = None, wide: bool = True) -> Any:
@@ -73,9 +65,13 @@ def _attend(problem: Attention, inputs: Inputs, options: Any) -> Any:
     )  # fmt: skip
 
 
-def _multiply(problem: Matmul, inputs: Inputs, options: Any) -> Array:
+def operands(problem: Matmul, inputs: Inputs) -> tuple[Array, Any]:
     w = inputs["w"]
-    y = matmul(inputs["x"].reshape(*w.shape[:-2], problem.m, problem.k), w, **options)
+    return inputs["x"].reshape(*w.shape[:-2], problem.m, problem.k), w
+
+
+def _multiply(problem: Matmul, inputs: Inputs, options: Any) -> Array:
+    y = matmul(*operands(problem, inputs), **options)
     if y.dtype == F32 and problem.out_dtype != "f32":
         rows.cast(y, dtype=problem.out_dtype, out=y, threads=options["threads"])
     return y

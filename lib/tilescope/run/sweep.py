@@ -8,6 +8,7 @@ import numpy as np
 
 from tilescope.plan.buffers import check_buffers
 from tilescope.run.execution import Execution, execute
+from tilescope.run.layer import step_experiment, steps_of
 from tilescope.run.progress import Progress, part_of, quiet
 from tilescope.run.result import machine_of
 from tilescope.sim import estimate, resolve
@@ -15,6 +16,7 @@ from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment, fields_for
 from tilescope.spec.field_text import choices, to_text, type_parts
 from tilescope.spec.machine_files import machine_names
+from tilescope.spec.mla import Layer
 from tilescope.spec.schedule import Schedule
 
 MAX_POINTS = 4096
@@ -54,12 +56,15 @@ def sweep_values(experiment: Experiment, field: str) -> list[Any]:
     current = experiment.value_of(field)
     if field == "machine":
         return machine_names()
+    step, _, inner = field.rpartition(".")
+    if isinstance(experiment.problem, Layer) and inner in Schedule.model_fields:
+        return sweep_values(step_experiment(experiment, step or "attention"), inner)
     declared = fields_for(experiment.problem.op).get(field)
     if declared and (options := choices(declared)):
         return options
     if not declared or int not in (parts := type_parts(declared.annotation)) or parts[0] is tuple:
         raise InputError(f"{field} has no natural range; give the values to sweep")
-    if current is None and field in Schedule.model_fields:
+    if current is None and field in Schedule.model_fields and not isinstance(experiment.problem, Layer):
         current = getattr(resolve(experiment.problem, experiment.schedule, experiment.machine), field)
     if isinstance(current, tuple):
         current = round(float(np.mean(current)))
@@ -103,20 +108,26 @@ def _predict(experiments: list[Experiment]) -> list[dict[str, Any]]:
     """In one call. If the simulator refuses one of them, halving finds out which."""
     machine = machine_of(experiments[0])
     try:
-        times = estimate(
-            [each.problem for each in experiments], [each.schedule for each in experiments], machine
-        )
+        lists = [list(steps_of(each).values()) for each in experiments]
+        steps = [step for own in lists for step in own]
+        times = estimate([step.problem for step in steps], [step.schedule for step in steps], machine)
     except InputError as error:
         if len(experiments) == 1:
             return [{"note": str(error)}]
         half = len(experiments) // 2
         return _predict(experiments[:half]) + _predict(experiments[half:])
-    return [
-        {"predicted_us": time}
-        if legal
-        else {"note": check_buffers(each.problem, each.schedule, machine).message}
-        for each, time, legal in zip(experiments, times.predicted_us.tolist(), times.legal, strict=True)
-    ]
+    found: list[dict[str, Any]] = []
+    ends = np.cumsum([len(own) for own in lists])[:-1]
+    for own, took, legal in zip(
+        lists, np.split(times.predicted_us, ends), np.split(times.legal, ends), strict=True
+    ):
+        if legal.all():
+            found.append({"predicted_us": float(took.sum())})
+            continue
+        step = own[legal.argmin()]
+        message = check_buffers(step.problem, step.schedule, machine).message
+        found.append({"note": f"{step.name}: {message}" if len(own) > 1 else message})
+    return found
 
 
 def _measured(done: Execution) -> dict[str, Any]:

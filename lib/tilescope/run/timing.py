@@ -32,4 +32,8 @@ def time_call(call: Callable[[], object], progress: Progress = quiet) -> Timing:
         seconds.append(time.perf_counter() - start)
         if sum(seconds) > _SLOW_SECONDS:
             break
+    return summarise(seconds)
+
+
+def summarise(seconds: list[float]) -> Timing:
     return Timing(median(seconds) * 1e6, min(seconds) * 1e6, max(seconds) * 1e6, len(seconds))

@@ -15,16 +15,19 @@ from tilescope.spec.lengths import parse_lengths
 from tilescope.spec.limits import MAX_BATCH, MAX_LENGTH, MAX_THREADS
 from tilescope.spec.machine import Machine, load_machine
 from tilescope.spec.machine_files import machine_names
+from tilescope.spec.mla import Layer, MlaLayer
 from tilescope.spec.problem import Attention, Matmul, Problem, RowOp, Transfer
 from tilescope.spec.schedule import Schedule
+from tilescope.spec.step_fields import Tiles, changed_tiles, flat_tiles, split_field
 from tilescope.spec.value import Value, knob
 
 DataKind = Literal["gaussian", "outliers", "large"]
-PROBLEMS: dict[str, type[Problem]] = {
+PROBLEMS: dict[str, type[Problem | Layer]] = {
     "attention": Attention,
     "matmul": Matmul,
     "row": RowOp,
     "transfer": Transfer,
+    "mla": MlaLayer,
 }
 LENGTH_FIELDS = ("q_len", "kv_len", "shared_prefix")
 _TABLE_DEPENDS_ON = ("op", "batch", "kv_len", "q_len", "page_size", "cache", "head_keep", "shared_prefix")
@@ -34,12 +37,15 @@ _Page = Annotated[int, Field(ge=-1, lt=1 << 31)]
 class Experiment(Value):
     """Files, links, flags and controls all see it as one flat set of fields: see `change` and `flat`."""
 
-    problem: Problem = Field(default_factory=Attention, discriminator="op")
-    schedule: Schedule = Field(default_factory=Schedule)
+    problem: Problem | Layer = Field(default_factory=Attention, discriminator="op")
+    schedule: Schedule = Field(default_factory=Schedule)  # in a layer, of its attention
+    tiles: Tiles | None = None  # of a layer's other operations
     machine: Machine | str = knob("cpu", "The machine that is simulated: a name, or a machine file")
     data: DataKind = knob("gaussian", "Random data: plain, with outlier channels, or with large scores")
     seed: int = knob(0, "Of the data, the order of pages, and drawn lengths", ge=0, lt=1 << 63)
-    tensors: str | None = knob(None, "Your own .npz or .safetensors file, in place of random data")
+    tensors: str | None = knob(
+        None, "Your own .npz or .safetensors file, in place of random data", ops=("attention", "matmul")
+    )
     axes: Literal["bnsd", "bsnd"] | None = knob(
         None, "Order of batch, heads (n), tokens (s) and width (d) in that file", ops=("attention",)
     )
@@ -68,6 +74,9 @@ class Experiment(Value):
             for name in part.model_fields_set:
                 if getattr(part, name) is not None and name not in fields_for(op) and name not in _PARTS:
                     raise InputError(f"{name} does not apply when op is {op!r}; leave it out")
+        for name in flat_tiles(self.tiles):
+            if split_field(self.problem, name)[0] == "attention":
+                raise InputError("tiles cannot hold attention's tile; that is the experiment's schedule")
         if self.block_table is not None and isinstance(self.problem, Attention):
             _check_table(self.problem, self.block_table)
         return self
@@ -77,9 +86,12 @@ class Experiment(Value):
         fields: dict[str, Any] = {"op": self.problem.op}
         for part in (self.problem, self.schedule, self):
             fields |= part.model_dump(exclude_defaults=True, exclude=set(_PARTS))
-        return fields
+        return fields | flat_tiles(self.tiles)
 
     def value_of(self, name: str) -> Any:
+        if "." in name:
+            step, field = split_field(self.problem, name)
+            return self.value_of(field) if step == "attention" else flat_tiles(self.tiles).get(name)
         owner = _owner(name, self.problem.op)
         return getattr(self if owner == "self" else getattr(self, owner), name)
 
@@ -87,10 +99,12 @@ class Experiment(Value):
         """A copy with any fields of its problem, its schedule or its own changed, as values or as text.
 
         A new `op` starts from that operation's defaults. A list of lengths sets the batch, and a new batch
-        repeats or cuts the old lists.
+        repeats or cuts the old lists. In a layer, `q_up.tile_n` is a field of one operation's schedule.
         """
         op = self._op_for(given)
         same_op = op == self.problem.op
+        given = {name.removeprefix("attention."): found for name, found in given.items()}
+        inner = {name: given.pop(name) for name in list(given) if "." in name}
         parts: dict[str, dict[str, Any]] = {
             "problem": _set_fields(self.problem) if same_op else {},
             "schedule": _set_fields(self.schedule) if same_op else {},
@@ -101,12 +115,14 @@ class Experiment(Value):
                 owner = _owner(name, op)
                 is_text = isinstance(found, str) and name not in LENGTH_FIELDS
                 parts[owner][name] = from_text(name, fields_for(op)[name], found) if is_text else found
-        if op == "attention":
+        if "kv_len" in fields_for(op):
             _settle_lengths(parts["problem"], given, Experiment(seed=parts["self"].get("seed", 0)).seed)
         problem = PROBLEMS[op](**parts["problem"])
         moved = any(getattr(problem, name, 0) != getattr(self.problem, name, 0) for name in _TABLE_DEPENDS_ON)
         if moved and "block_table" not in given:
             parts["self"].pop("block_table", None)
+        if tiles := changed_tiles(problem, self.tiles if same_op else None, inner):
+            parts["self"]["tiles"] = tiles
         return Experiment(problem=problem, schedule=Schedule(**parts["schedule"]), **parts["self"])
 
     def _op_for(self, given: Mapping[str, Any]) -> str:
@@ -119,17 +135,17 @@ class Experiment(Value):
         return self.problem.op
 
 
-_PARTS = ("problem", "schedule")
+_PARTS = ("problem", "schedule", "tiles")
 
 
 @cache
 def fields_for(op: str) -> Mapping[str, FieldInfo]:
     """Every field that an experiment on this operation has, by its flat name."""
     fields = {name: field for name, field in PROBLEMS[op].model_fields.items() if name != "op"}
-    for model in (Schedule, Experiment):
+    for model, tag in ((Schedule, "attention" if PROBLEMS[op] is Layer else op), (Experiment, op)):
         for name, field in model.model_fields.items():
             tags: Any = field.json_schema_extra
-            if name not in _PARTS and op in (tags["ops"] or [op]):
+            if name not in _PARTS and tag in (tags["ops"] or [tag]):
                 fields[name] = field
     return fields
 

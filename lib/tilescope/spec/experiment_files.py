@@ -32,6 +32,9 @@ def to_toml(experiment: Experiment, folder: Path | None = None) -> str:
             document.setdefault("problem", {})[name] = value
         elif name in Schedule.model_fields:
             document.setdefault("schedule", {})[name] = value
+        elif "." in name:
+            step, field = name.split(".")
+            document.setdefault("tiles", {}).setdefault(step, {})[field] = value
         else:
             document[name] = value
     if experiment.tensors and folder:
@@ -52,9 +55,16 @@ def from_toml(content: str | bytes, folder: Path | None = None) -> Experiment:
         raise InputError(f"it is not valid TOML: {error}") from None
     fields: dict[str, Any] = {}
     for key, entry in document.items():
+        if key.lower() == "tiles" and isinstance(entry, dict):
+            for step, tile in entry.items():
+                for name, value in (tile if isinstance(tile, dict) else {"tile": tile}).items():
+                    _add(fields, f"{step}.{name}", value)
+            continue
         is_section = key.lower() in ("problem", "schedule") and isinstance(entry, dict)
         if isinstance(entry, dict) and not is_section and key.lower() not in ("machine", "sparse"):
-            raise InputError(f"unknown table [{key}]: {suggest(key, ['problem', 'schedule', 'machine'])}")
+            raise InputError(
+                f"unknown table [{key}]: {suggest(key, ['problem', 'schedule', 'tiles', 'machine'])}"
+            )
         for name, value in entry.items() if is_section else [(key, entry)]:
             _add(fields, name, value)
     return _build(fields, "version", folder)

@@ -42,7 +42,7 @@ def from_text(name: str, field: FieldInfo, text: str) -> Any:
     if word in ("", "none", "auto") and not field.is_required():
         return field.default
     if choices(field):
-        return _SPELLINGS.get(word, word)
+        return word if word in choices(field) else _SPELLINGS.get(word, word)
     if nested := [part for part in parts if isinstance(part, type) and issubclass(part, Value)]:
         return text if str in parts else _pairs(name, nested[0], word)
     if parts.count(tuple) == 2:

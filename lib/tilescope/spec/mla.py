@@ -14,7 +14,7 @@ from tilescope.spec.value import Value, knob
 
 
 class MlaLayer(Value):
-    """x [tokens, hidden] -> [tokens, hidden]: prolog, paged attention and post stage. The default is small."""
+    """x [tokens, hidden] -> [tokens, hidden]: prolog, paged attention and post stage."""
 
     # Every operation that the layer may have, in order, with the `op` of its problem.
     OPERATIONS: ClassVar[dict[str, str]] = {
@@ -110,8 +110,8 @@ class MlaLayer(Value):
         return Attention(
             batch=self.batch, kv_len=self.kv_len, q_len=self.q_len, heads=self.heads, kv_heads=1,
             head_dim=self.kv_lora_rank + self.rope_dim, latent_dim=self.kv_lora_rank,
-            cache=self.cache, page_size=self.page_size, dtype=self.cache_dtype or self.dtype, layout=self.layout,
-            rope_dtype=self.dtype if self.rope_apart and self.rope_dim else None,
+            cache=self.cache, page_size=self.page_size, dtype=self.cache_dtype or self.dtype,
+            layout=self.layout, rope_dtype=self.dtype if self.rope_apart and self.rope_dim else None,
             scaling=self.scaling, offset=self.offset,
             scale=self.softmax_scale, causal=not self.as_original, window=self.window, top_k=self.top_k,
         )  # fmt: skip

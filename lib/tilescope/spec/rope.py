@@ -11,14 +11,22 @@ from tilescope.spec.limits import MAX_WIDTH
 
 Floats = NDArray[np.float64]
 
-_TRAINED = "original_max_position_embeddings"
+TRAINED_LENGTH = "original_max_position_embeddings"
 _PARAMETERS = {  # by their config keys
     "default": (),
     "linear": (),
-    "dynamic": (_TRAINED, "length"),
-    "yarn": (_TRAINED, "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "attention_factor"),
-    "llama3": (_TRAINED, "low_freq_factor", "high_freq_factor"),
-    "longrope": (_TRAINED, "length", "short_factor", "long_factor", "attention_factor"),
+    "dynamic": (TRAINED_LENGTH, "length"),
+    "yarn": (
+        TRAINED_LENGTH,
+        "beta_fast",
+        "beta_slow",
+        "truncate",
+        "mscale",
+        "mscale_all_dim",
+        "attention_factor",
+    ),
+    "llama3": (TRAINED_LENGTH, "low_freq_factor", "high_freq_factor"),
+    "longrope": (TRAINED_LENGTH, "length", "short_factor", "long_factor", "attention_factor"),
 }
 _MAX_ANGLES = 1 << 28
 
@@ -69,7 +77,7 @@ def _frequencies(
     plain = theta**exponents
     if scaling in ("default", "linear"):
         return plain / (factor if scaling == "linear" else 1), 1.0
-    trained = given[_TRAINED]
+    trained = given[TRAINED_LENGTH]
     if scaling == "llama3":
         low, high = given["low_freq_factor"], given["high_freq_factor"]
         turns = trained * plain / (2 * math.pi)

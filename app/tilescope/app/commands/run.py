@@ -13,11 +13,15 @@ from tilescope.run.result import Result, run_experiment
 from tilescope.sim.explain import format_us
 from tilescope.spec.experiment_files import save_experiment
 from tilescope.spec.field_text import to_text
+from tilescope.spec.mla import Layer
 from tilescope.spec.problem import Attention, Problem
 from tilescope.spec.saving import save_text
 
 _LABEL_WIDTH, _LINE_WIDTH = 11, 110
-_ALWAYS_SHOWN = {"batch", "kv_len", "q_len", "heads", "kv_heads", "head_dim", "m", "n", "k", "dtype"}
+_ALWAYS_SHOWN = {
+    *("batch", "kv_len", "q_len", "heads", "kv_heads", "head_dim", "hidden"),
+    *("m", "n", "k", "kind", "rows", "width", "dtype"),
+}
 
 
 def run(
@@ -34,7 +38,8 @@ def run(
     Parameters
     ----------
     source
-        An experiment's TOML file or link. A model, and then any other flag, changes it.
+        An experiment's TOML file or link, or a preset: mla-low-latency or mla-high-throughput.
+        A model, and then any other flag, changes it.
     json
         Print JSON.
     save
@@ -83,21 +88,36 @@ def _report(result: Result) -> str:
             f"{format_us(result.predicted_us)} on {simulation.machine.name}. {simulation.error_note}",
         ),
         ("Why", simulation.explanation),
-        *(("Warning", f"{warning}.") for warning in simulation.buffers.warnings),
+        *(("Warning", f"{warning}.") for warning in result.warnings),
     ]
-    return "\n".join(
+    report = "\n".join(
         textwrap.fill(
             text, _LINE_WIDTH, initial_indent=label.ljust(_LABEL_WIDTH), subsequent_indent=" " * _LABEL_WIDTH
         )
         for label, text in lines
         if text
     )
+    return "\n".join([report, "", *_step_table(result)]) if done.steps else report
 
 
-def _describe(problem: Problem) -> str:
+def _step_table(result: Result) -> list[str]:
+    layout = "{:10} {:11} {:>18} {:>9} {:>10} {:>10} {:>10}"
+    measured = "Sample" if result.execution.sample else "Measured"
+    lines = [layout.format("Stage", "Operation", "Tile", "Error", "Bytes", measured, "Simulated")]
+    for step in result.step_summaries():
+        done, tile = result.execution.steps.get(step["name"]), step["schedule"]
+        sizes = [tile[name] for name in ("tile_q", "tile_kv", "tile_m", "tile_k", "tile_n") if name in tile]
+        error = "-" if done is None else f"{done.verdict.kernel_error:.2g}" if done.verdict.ok else "WRONG"
+        took = format_us(done.timing.median_us) if done else "-"
+        figures = error, f"{step['bytes'] / 1e6:.2f} MB", took, format_us(step["predicted_us"])
+        lines.append(layout.format(step["stage"], step["name"], " x ".join(map(str, sizes)), *figures))
+    return lines
+
+
+def _describe(problem: Problem | Layer) -> str:
     shown = problem.model_dump(include=_ALWAYS_SHOWN) | problem.model_dump(exclude_defaults=True)
-    if isinstance(problem, Attention):
-        for name, lens in (("kv_len", problem.kv_lens), ("q_len", problem.q_lens)):
+    if isinstance(attention := problem.attention if isinstance(problem, Layer) else problem, Attention):
+        for name, lens in (("kv_len", attention.kv_lens), ("q_len", attention.q_lens)):
             if isinstance(shown[name], tuple) and len(lens) > 8:
                 shown[name] = f"{lens.min()}..{lens.max()}"
     if "scale" in shown:
