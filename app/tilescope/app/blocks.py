@@ -76,13 +76,13 @@ def cell(content: str, tone: Tone = "", **look: Any) -> dict[str, Any]:
 def table(
     key: str,
     headings: Sequence[str],
-    rows: Sequence[Sequence[str | dict[str, Any]]],
+    rows: Sequence[Sequence[Any]],
     *,
     align: str = "",
     chosen: int | None = None,
     on: Handler | None = None,
 ) -> Block:
-    """`align` has l or r for each column. `on` gets the place of the row that was clicked."""
+    """A cell is text, a `cell` or a `bar`. `align` has l or r for each column. `on` gets a clicked row."""
     return Block("table", key, {"headings": headings, "rows": rows, "align": align, "chosen": chosen}, on)
 
 

@@ -42,7 +42,8 @@ _LENGTHS_HELP = ". One length, a pasted list, or uniform(a, b), normal(mean, sd)
 
 
 def label_of(name: str) -> str:
-    return _LABELS.get(name) or name.replace("_", " ").capitalize()
+    step, _, field = name.rpartition(".")
+    return (_LABELS.get(field) or field.replace("_", " ").capitalize()) + f" of {step}" * bool(step)
 
 
 def field_control(
@@ -66,6 +67,8 @@ def field_control(
         labels |= {to_text(option): _value_text(option) for option in options}
         return choice(name, label, labels, "" if value is None else to_text(value), on, hint=hint)
 
+    if name in LENGTH_FIELDS and isinstance(value, tuple):  # 32,768 could be read as one number
+        spelled = spelled or ", ".join(map(str, value))
     tags: Any = field.json_schema_extra
     shown = spelled or ("" if value is None else _value_text(value))
     look: dict[str, Any] = {"hint": hint, "unit": "" if tags["unit"] in label.lower() else tags["unit"]}
@@ -74,7 +77,7 @@ def field_control(
         stops, present = _stops(name), automatic if value is None else value
         present = np.mean(present) if isinstance(present, int | tuple) else 0
         position = int(np.abs(np.log1p(stops) - np.log1p(present)).argmin())
-        look |= {"stops": stops, "position": position, "wide": isinstance(value, tuple) or bool(spelled)}
+        look |= {"stops": stops, "position": position, "wide": bool(spelled)}
         look["placeholder"] = open_text.removeprefix("auto: ")
     return entry(name, label, shown, on, **look)
 
@@ -106,5 +109,4 @@ def _value_text(value: Any) -> str:
         return "on" if value else "off"
     if isinstance(value, Value):
         return to_text(value.model_dump())
-    is_list = isinstance(value, tuple) and not any(isinstance(member, tuple) for member in value)
-    return to_text(value).replace(",", ", " if is_list else ",")
+    return to_text(value)

@@ -23,15 +23,18 @@ def roofline_figure(roofline: Roofline, times_us: Mapping[str, float]) -> go.Fig
     """`times_us` has a "simulated" time, and perhaps a "measured" one."""
     here = max(roofline.intensity, 1e-3)
     reach = np.array([min(here, roofline.ridge) / 10, roofline.ridge, max(here, roofline.ridge) * 10])
-    figure = _figure(_log_axis("Arithmetic intensity (FLOP per byte)"), _log_axis("Speed (GFLOP/s)"))
-    figure.add_scatter(
-        x=reach.tolist(),
-        y=np.minimum(reach * roofline.memory_gbs, roofline.peak_gflops).tolist(),
-        mode="lines",
-        name=f"limit: {roofline.memory_gbs:,.0f} GB/s, {roofline.peak_gflops:,.0f} GFLOP/s",
-        line={"color": colour("overhead"), "width": 2},
-        hoverinfo="skip",
+    limits, speeds = (
+        np.minimum(reach * roofline.memory_gbs, roofline.peak_gflops),
+        map(roofline.gflops, times_us.values()),
     )
+    figure = _figure(
+        _log_axis("Arithmetic intensity (FLOP per byte)", reach),
+        _log_axis("Speed (GFLOP/s)", [*limits, *speeds, 1.1 * limits[-1]]),
+    )
+    figure.add_scatter(
+        x=reach.tolist(), y=limits.tolist(), mode="lines", name="limit", line={"color": colour("overhead")},
+        hovertemplate=f"{roofline.memory_gbs:,.0f} GB/s, up to {roofline.peak_gflops:,.0f} GFLOP/s",
+    )  # fmt: skip
     for name, time in times_us.items():
         figure.add_scatter(
             x=[here], y=[roofline.gflops(time)], mode="markers", name=name, marker=_MARKERS[name],
@@ -42,9 +45,10 @@ def roofline_figure(roofline: Roofline, times_us: Mapping[str, float]) -> go.Fig
 
 def sweep_figure(points: Sequence[Point], label: str, machine: str, current: Any) -> go.Figure:
     """Each point's customdata is its place in `points`."""
+    everything = [time for point in points for time in (point.predicted_us, point.measured_us)]
     names = [to_text(point.value) for point in points]
     x_axis = {"title": label, "type": "category", "categoryorder": "array", "categoryarray": names}
-    figure = _figure(x_axis | {"range": [-0.5, len(names) - 0.5]}, _log_axis("Time (µs)"))
+    figure = _figure(x_axis | {"range": [-0.5, len(names) - 0.5]}, _log_axis("Time (µs)", everything))
     ordered = all(isinstance(point.value, int) for point in points)
     series = {
         "simulated": (f"simulated on {machine}", [point.predicted_us for point in points]),
@@ -70,7 +74,7 @@ def accuracy_figure(measured_us: Floats, predicted_us: Floats, lines: Sequence[i
         0.7 * min(measured_us.min(), predicted_us.min()),
         1.4 * max(measured_us.max(), predicted_us.max()),
     ]
-    figure = _figure(_log_axis("Measured (µs)"), _log_axis("Simulated (µs)"))
+    figure = _figure(_log_axis("Measured (µs)", ends), _log_axis("Simulated (µs)", ends))
     figure.add_scatter(
         x=ends, y=ends, mode="lines", name="equal", line={"color": colour("overhead")}, hoverinfo="skip"
     )
@@ -78,14 +82,20 @@ def accuracy_figure(measured_us: Floats, predicted_us: Floats, lines: Sequence[i
         x=measured_us[shown].tolist(), y=predicted_us[shown].tolist(), mode="markers",
         name="a row of the table" if len(shown) == len(lines) else f"one row in {shown[1]}",
         marker=_MARKERS["simulated"] | {"size": 6, "opacity": 0.6}, customdata=shown.tolist(),
-        text=[f"line {lines[row]}" for row in shown],
+        text=[f"line {lines[row]}" for row in shown.tolist()],
         hovertemplate="%{text}: measured %{x:,.4~r} µs, simulated %{y:,.4~r} µs<extra></extra>",
     )  # fmt: skip
     return figure
 
 
-def _log_axis(title: str) -> dict[str, Any]:
-    return {"title": title, "type": "log", "tickformat": ",~r", "minorloglabels": "complete", "nticks": 7}
+def _log_axis(title: str, values: Any) -> dict[str, Any]:
+    """Ticks fall on 1, 2 and 5 while there is room. Values that lie close together get a plain axis."""
+    found = [value for value in values if value] or [1]
+    decades = np.log10(max(found) / min(found))
+    if decades < 1:
+        return {"title": title, "rangemode": "tozero", "tickformat": ",~r"}
+    ticks = {"dtick": "D2", "minorloglabels": "complete"} if decades < 2.2 else {"dtick": 1 + decades // 7}
+    return {"title": title, "type": "log", "tickformat": ",~r", **ticks}
 
 
 def _figure(x_axis: dict[str, Any], y_axis: dict[str, Any]) -> go.Figure:

@@ -14,7 +14,7 @@ _RESPONSE_HEADERS = {
 
 
 def refusal(headers: Headers) -> str:
-    """A foreign Host is how DNS rebinding reaches loopback. The port is free, since a tunnel may change it."""
+    """A foreign Host is how DNS rebinding reaches loopback. Any port will do: a tunnel may change it."""
     host = headers.get("host", "").lower()
     name, _, port = host.rpartition(":")
     if (name if port.isdigit() else host) not in _LOOPBACK:

@@ -13,6 +13,7 @@ from tilescope.run import wire
 from tilescope.run.worker import Worker
 
 _Value = TypeVar("_Value")
+QUICK_US = 10_000  # on a kernel this quick, a view starts further runs without being asked
 _PROCESSES = 2  # so that one visitor's long run leaves a process for the others
 _REMEMBERED = 12  # jobs of a page
 _PATIENCE_SECONDS = 0.2  # a job this quick is waited for, so that the page is drawn once, with its result
@@ -105,7 +106,8 @@ class Jobs:
     def ask(self, function: Callable[..., _Value], /, *arguments: Any, **options: Any) -> Job[_Value]:
         """Jobs run in the order in which they are asked for."""
         key = json.dumps([wire.name_of(function), wire.encode([arguments, options])])
-        job = self._known[key] = self._known.pop(key, None) or self._new(function, arguments, options)
+        job = self._known.pop(key) if key in self._known else self._new(function, arguments, options)
+        self._known[key] = job  # at the end, so that it is forgotten last
         if len(self._known) > _REMEMBERED:
             del self._known[next(iter(self._known))]
         if job.pending and not job.turn and self.running not in self._asked:

@@ -77,9 +77,10 @@ class LivePage:
         return box("message", text(self.message), dismiss, key="message") if self.message else None
 
     def progress_block(self) -> Block | None:
-        job = self.jobs.running
+        if (job := self.jobs.running) is None:
+            return None
         stop = button("stop", "Stop", self.jobs.stop)
-        return job and box("line busy", text(job.stage, "muted"), progress(job.share), stop, key="busy")
+        return box("line busy", text(job.stage, "muted"), progress(job.share), stop, key="busy")
 
     def _take(self, action: Callable[[], None], by_visitor: bool) -> None:
         if by_visitor:

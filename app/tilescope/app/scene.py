@@ -1,22 +1,26 @@
 """One experiment as the views see it. Nothing is computed until a visible view asks for it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from math import inf
 from typing import Any, Literal
 
 from tilescope.app.blocks import Block, choice
 from tilescope.app.jobs import Job, Jobs
+from tilescope.layers.step import Step
 from tilescope.plan.attention import plan_attention
 from tilescope.plan.buffers import BufferReport, check_buffers
 from tilescope.plan.grid import plan_grid
 from tilescope.plan.tile_map import Place, Plan, Tile, leading_tasks, locate
 from tilescope.run.execution import Execution, execute
-from tilescope.run.result import machine_of, simulate_experiment
-from tilescope.sim import Simulation, resolve
+from tilescope.run.layer import step_experiment, steps_of
+from tilescope.run.result import machine_of
+from tilescope.sim import Simulation, Simulations, resolve, simulate
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.machine import Machine
+from tilescope.spec.mla import Layer
 from tilescope.spec.problem import Attention, Problem
 from tilescope.spec.schedule import Schedule
 
@@ -48,35 +52,77 @@ class Desk:
         return value, choice(key, label, labels, value, keep, hint=hint, style=style)
 
 
-def plan_of(problem: Problem, schedule: Schedule, threads: int) -> Plan:
-    if isinstance(problem, Attention):
-        return plan_attention(problem, schedule, threads)
-    return plan_grid(problem, schedule, threads)
-
-
 class Scene:
+    """The whole experiment: one problem, or a layer."""
+
     def __init__(self, experiment: Experiment, desk: Desk) -> None:
         self.experiment, self.desk = experiment, desk
-
-    @property
-    def problem(self) -> Problem:
-        return self.experiment.problem
-
-    @property
-    def given(self) -> Schedule:
-        """The schedule as the visitor gave it."""
-        return self.experiment.schedule
+        self.is_layer = isinstance(experiment.problem, Layer)
 
     @cached_property
     def machine(self) -> Machine:
         return machine_of(self.experiment)
 
     @cached_property
+    def parts(self) -> dict[str, "Part"]:
+        return {name: Part(self, step) for name, step in steps_of(self.experiment).items()}
+
+    @property
+    def part(self) -> "Part":
+        """The operation that the visitor has chosen; at first a layer's attention."""
+        parts = self.parts
+        return (
+            parts.get(self.desk.options.get("part", "attention"))
+            or parts.get("attention")
+            or next(iter(parts.values()))
+        )
+
+    @cached_property
+    def simulation(self) -> Simulation | Simulations | None:
+        """None if a tile cannot run on the machine."""
+        steps = {name: part.simulation for name, part in self.parts.items() if part.simulation}
+        if len(steps) < len(self.parts):
+            return None
+        return Simulations(steps, self.machine) if self.is_layer else self.part.simulation
+
+    @property
+    def telling_part(self) -> "Part":
+        """The first that cannot run, or else the slowest."""
+        return max(
+            self.parts.values(), key=lambda part: part.simulation.predicted_us if part.simulation else inf
+        )
+
+    @property
+    def run(self) -> Job[Execution]:
+        return self.desk.jobs.ask(execute, self.experiment)
+
+
+class Part:
+    """One operation of a Scene."""
+
+    def __init__(self, scene: Scene, step: Step) -> None:
+        self.scene, self.step, self.desk = scene, step, scene.desk
+        self.name, self.problem, self.machine = step.name, step.problem, scene.machine
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        """In a layer, it has random data of its own."""
+        whole = self.scene.experiment
+        return step_experiment(whole, self.name) if self.scene.is_layer else whole
+
+    def flat_name(self, field: str) -> str:
+        """What the whole experiment calls a field of this operation's schedule."""
+        return f"{self.name}.{field}" if self.scene.is_layer and self.name != "attention" else field
+
+    def change_schedule(self, **fields: Any) -> None:
+        self.desk.change(**{self.flat_name(name): value for name, value in fields.items()})
+
+    @cached_property
     def _simulated(self) -> Simulation | str:
         try:
-            return simulate_experiment(self.experiment)
+            return simulate(self.problem, self.step.schedule, self.machine)
         except InputError as error:
-            return str(error)
+            return f"{self.name}: {error}" if self.scene.is_layer else str(error)
 
     @property
     def simulation(self) -> Simulation | None:
@@ -93,19 +139,19 @@ class Scene:
         if self.simulation:
             return self.simulation.schedule
         try:
-            return resolve(self.problem, self.experiment.schedule, self.machine)
+            return resolve(self.problem, self.step.schedule, self.machine)
         except InputError:
-            return self.experiment.schedule
+            return self.step.schedule
 
     @cached_property
     def buffers(self) -> BufferReport:
         if self.simulation:
             return self.simulation.buffers
-        return check_buffers(self.problem, self.experiment.schedule, self.machine)
+        return check_buffers(self.problem, self.step.schedule, self.machine)
 
     @cached_property
     def plan(self) -> Plan:
-        return plan_of(self.problem, self.schedule, self.machine.cores)
+        return _plan(self.problem, self.schedule, self.machine.cores)
 
     @cached_property
     def tasks(self) -> Any:
@@ -117,8 +163,21 @@ class Scene:
 
     @property
     def run(self) -> Job[Execution]:
-        return self.desk.jobs.ask(execute, self.experiment)
+        """In a layer, its share of the layer's run, on the inputs that it really got."""
+        whole = self.scene.run
+        if whole.value is None or not self.scene.is_layer:
+            return whole
+        done = whole.value.steps.get(self.name)
+        return replace(whole, value=done, error="" if done else "The C kernels do not need this step")
 
-    def plan_run(self, done: Execution) -> Plan:
-        """The plan that the C kernel followed, which is a sample's if the problem is too large."""
-        return plan_of(done.problem, done.schedule, done.threads)
+
+def plan_followed(done: Execution) -> Plan:
+    """By the C kernel. It is a sample's if the problem is too large."""
+    assert not isinstance(done.problem, Layer)
+    return _plan(done.problem, done.schedule, done.threads)
+
+
+def _plan(problem: Problem, schedule: Schedule, threads: int) -> Plan:
+    if isinstance(problem, Attention):
+        return plan_attention(problem, schedule, threads)
+    return plan_grid(problem, schedule, threads)

@@ -25,6 +25,9 @@ COLOURS: dict[str, tuple[str, str]] = {  # on a light page, and on a dark one
     "empty": ("#eceef3", "#252933"),
     "stored": ("#c6ccd8", "#414857"),
     "own": ("#b5d6ee", "#2c5675"),
+    "token": ("#f0e442", "#f0e443"),
+    # Errors, where there is no room for their colour scale.
+    "error": ("#c2437a", "#d9669a"),
     # Times.
     "measured": ("#1b2131", "#e8eaf1"),
     "simulated": ("#9a4fc4", "#c58fe6"),

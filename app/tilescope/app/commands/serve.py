@@ -19,9 +19,10 @@ def serve(*, port: int | None = None, no_browser: Annotated[bool, Parameter(nega
     """
     # Imported here, so that `tilescope --help` answers at once.
     from tilescope.app import server
-    from tilescope.app.workbench.examples import warm_up
+    from tilescope.app.workbench.bench import warm_up
 
     with server.listen(port) as listener:
+        print("Starting. The first time, this measures the CPU for a few seconds.", flush=True)
         warm_up()
         app, address = server.build_app(), f"http://{server.HOST}:{listener.getsockname()[1]}/"
         print(f"Tilescope is at {address} (Ctrl-C stops it)", flush=True)

@@ -70,9 +70,9 @@ function axisLabels(axis, cells, pixels, spacing) {
   ]);
 }
 
-function paintCells(pen, { x, y, width, height }, [rows, columns], values, colourOf) {
+function paintCells(pen, { x, y, width, height }, { shape: [rows, columns], kinds }, values, colourOf) {
   const [cellWidth, cellHeight] = [width / columns, height / rows];
-  const [gapX, gapY] = [cellWidth, cellHeight].map((size) => (size >= 14 ? 2 : size >= 6 ? 1 : 0));
+  const [gapX, gapY] = [cellWidth, cellHeight].map((size) => (!kinds ? 0 : size >= 14 ? 2 : size >= 4 ? 1 : 0));
   if (gapX || gapY) {
     values.forEach((value, index) => {
       const colour = colourOf(value);
@@ -163,7 +163,7 @@ renderers.grid = (context) => {
     const x = Math.max(0, ...side.map(([, text]) => pen.measureText(text).width + 6)) + (side.length && !block.y.names.length ? 20 : 4);
     area = { x, y: 5, width: Math.min(el.clientWidth - x - 4, columns * (block.columnWidth ?? 1000)), height };
     const colourOf = colourer(block, colours);
-    paintCells(pen, area, block.shape, data.values, colourOf);
+    paintCells(pen, area, block, data.values, colourOf);
     paintDetails(pen, colours, area, block, data, colourOf);
 
     Object.assign(pen, { fillStyle: colours.muted, textAlign: "right" });

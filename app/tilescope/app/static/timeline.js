@@ -1,6 +1,6 @@
 // Slices on lanes. They arrive sorted by lane and start, so a frame or a hover searches only what is in view.
 import { blankPen, number, outline, palette, ticks, tooltip, watch } from "./canvas.js";
-import { make, renderers, swatch, whenChanged } from "./dom.js";
+import { make, renderers, setText, swatch, whenChanged } from "./dom.js";
 
 const AXIS = 22; // pixels
 const CLICK_SLACK = 3;
@@ -25,7 +25,9 @@ renderers.timeline = (context) => {
   const [canvas, extent, legend] = [make("canvas"), make("div"), make("div", "legend")];
   const scroller = make("div", "scroller", extent);
   const zoomButton = (label, title, onclick) => Object.assign(make("button", "button", label), { title, onclick });
+  const more = make("span", "muted");
   const zoomTools = make("span", "zoom",
+    more,
     zoomButton("−", "Zoom out", () => zoom(2, 0.5)),
     zoomButton("+", "Zoom in. Or hold Ctrl and scroll; drag to pan", () => zoom(0.5, 0.5)),
     zoomButton("Fit", "Show all of it", () => show(0, 1)),
@@ -60,7 +62,11 @@ renderers.timeline = (context) => {
       const left = gutter + Math.max((start[at] - from) * scale, 0);
       const size = gutter + Math.min((start[at] + duration[at] - from) * scale, width) - left;
       const mine = block.mark && task[at] === block.mark.task && (data.operation?.[at] ?? 0) === block.mark.operation;
-      if (mine && (step[at] === block.mark.step || block.kinds[kind[at]][1] === "task")) marks.push([left, top, size, height]);
+      if (mine && (step[at] === block.mark.step || block.kinds[kind[at]][1] === "task")) {
+        const near = marks.at(-1);
+        if (near && left < near[0] + near[2] + 10) near[2] = left + size - near[0] + 2;
+        else marks.push([left - 2, top - 1, size + 4, height + 2]);
+      }
       if (left + size > painted) { // of many slices within one pixel, only the first is drawn
         const [words, role] = block.kinds[kind[at]];
         pen.globalAlpha = block.onlyCritical && !critical[at] ? 0.18 : 1;
@@ -136,6 +142,7 @@ renderers.timeline = (context) => {
     for (const mark of marks) outline(pen, colours, ...mark);
     if (block.operations.length) pen.clearRect(0, height - footer + 1, gutter + width + 8, footer);
     paintAxis(pen, colours, height);
+    setText(more, whole > height ? `${number(lanes)} lanes: scroll for the rest` : "");
     el.dataset.marked = marks.length;
     el.dataset.view = view;
   }

@@ -5,7 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.app.blocks import Block, box, card, cell, columns, placeholder, plot, stat, table, text, upload
+from tilescope.app.blocks import (
+    Block,
+    bar,
+    box,
+    card,
+    columns,
+    placeholder,
+    plot,
+    stat,
+    table,
+    text,
+    upload,
+)
 from tilescope.app.figures import accuracy_figure
 from tilescope.app.panel import Upload
 from tilescope.app.scene import Desk, Scene
@@ -15,37 +27,38 @@ from tilescope.sim.timings import Timings, parse_timings
 from tilescope.spec.tables import MAX_TABLE_BYTES
 
 _HEIGHT = 380
+_FULL_BAR_PERCENT = 30
 _COLUMNS_HELP = (
-    "Upload a CSV of launches that you timed on this machine: a measured_us column, and a column for any field, "
-    "such as op, m, n, k, dtype and tile_m."
+    "Upload a CSV of launches that you timed on the chosen machine. It needs a measured_us column, "
+    "and a column for each field that is not at its default, such as op, m, n, k, dtype and tile_m."
 )
 
 
 def accuracy(scene: Scene) -> list[Block | None]:
-    return [columns(_known_card(scene), _table_card(scene), widths=[2, 3])]
+    return [columns(_known_card(scene), _table_card(scene))]
 
 
 def _known_card(scene: Scene) -> Block:
-    machine, simulation = scene.machine, scene.simulation
+    machine, simulation = scene.machine, scene.part.simulation
+    known = {family: found for family, found in machine.accuracy.items() if not found.borrowed_from}
     rows = [
         [
             family.replace("_", " "),
-            f"{found.error:.1f}%",
-            f"{found.rows:,}",
-            cell(f"{'held out' if found.held_out else 'fitted to'}; {found.source}", "muted", wrap=True),
+            bar(found.error / _FULL_BAR_PERCENT, "simulated", f"{found.error:.1f}%"),
+            f"{found.rows:,} {'held out' if found.held_out else 'fitted to'}",
         ]
-        for family, found in machine.accuracy.items()
+        for family, found in known.items()
     ]
-    families = list(machine.accuracy)
-    chosen = families.index(simulation.family) if simulation and simulation.family in families else None
-    known = table(
-        "accuracy", ["Kernels", "Mean error", "Timings", "Source"], rows, align="lrrl", chosen=chosen
-    )
+    chosen = list(known).index(simulation.family) if simulation and simulation.family in known else None
+    sources = "; ".join(dict.fromkeys(found.source for found in known.values() if found.source))
     return card(
         f"Known error on {machine_text(machine)}",
         "The mean absolute difference between simulated and measured times.",
-        known if rows else None,
-        text(f"For this experiment: {simulation.error_note}") if simulation else None,
+        table("accuracy", ["Kernels", "Mean error", "Timings"], rows, align="llr", chosen=chosen)
+        if rows
+        else None,
+        text(sources and f"Timings: {sources}.", "muted"),
+        text(f"This experiment: {scene.simulation.error_note}") if scene.simulation else None,
     )
 
 

@@ -3,18 +3,18 @@
 import math
 
 from tilescope.app.blocks import Block, bar, button, card, cell, table, text
+from tilescope.app.jobs import QUICK_US
 from tilescope.app.scene import Scene
 from tilescope.app.views.roofline import point_cells
 from tilescope.app.wording import error_text, machine_text
 from tilescope.run.cache_modes import cache_modes, compare_cache_modes
 
-_UNASKED_US = 20_000  # a kernel this quick is measured in every mode without being asked
 _ERROR_DECADES = 7
 
 
 def cache_modes_view(scene: Scene) -> list[Block | None]:
     desk, experiment, done = scene.desk, scene.experiment, scene.run.value
-    quick = done is not None and not done.sample and done.timing.median_us < _UNASKED_US
+    quick = done is not None and not done.sample and done.timing.median_us < QUICK_US
     measured = quick or desk.options.get("measured_modes") == experiment
     job = desk.jobs.ask(compare_cache_modes, experiment) if measured else None
     points = (job and job.value) or compare_cache_modes(experiment, measure=False)
@@ -29,7 +29,7 @@ def cache_modes_view(scene: Scene) -> list[Block | None]:
         [
             point.value,
             bar((point.bytes_per_token or 0) / widest, "load", f"{point.bytes_per_token or 0:,} B"),
-            bar(_error_share(point.storage_error), "bad", error_text(point.storage_error)),
+            bar(_error_share(point.storage_error), "error", error_text(point.storage_error)),
             *point_cells(point),
             cell(point.note, "muted", wrap=True),
         ]
@@ -50,7 +50,9 @@ def cache_modes_view(scene: Scene) -> list[Block | None]:
         chosen=present.index(True) if any(present) else None,
         on=lambda place: desk.change(**modes[int(place)]),
     )
-    caption = "Every mode stores the same keys and values, and the C kernel reads each as stored. Click one to use it."
+    caption = (
+        "Each mode really stores the same keys and values, and the C kernel reads it. Click one to use it."
+    )
     note = text(
         job.status if job and not job.value else scene.simulation.error_note if scene.simulation else "",
         "muted",

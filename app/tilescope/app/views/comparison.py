@@ -47,11 +47,12 @@ def comparison(pinned: Scene, pinned_run: Execution | None, scene: Scene) -> lis
 
 def _figures(scene: Scene, done: Execution | None) -> dict[str, str]:
     simulation = scene.simulation
+    simulated = time_text(simulation.predicted_us if simulation else None)
     return {
         "Verdict": "–" if done is None else "✓ Correct" if done.verdict.ok else "✗ Wrong",
         "Storage lost": error_text(done.verdict.storage_error if done else None),
         "Measured on this CPU": time_text(done.measured_us if done else None),
-        "Simulated": f"{time_text(simulation.predicted_us if simulation else None)} on {machine_text(scene.machine)}",
+        "Simulated": f"{simulated} on {machine_text(scene.machine)}",
         "Bound by": bound_text(simulation.bound) if simulation else "–",
     }
 

@@ -6,59 +6,64 @@ from typing import Any
 import numpy as np
 
 from tilescope.app.blocks import Block, axis, box, card, columns, grid, placeholder, stat, text
-from tilescope.app.scene import Scene
+from tilescope.app.jobs import QUICK_US
+from tilescope.app.scene import Part, plan_followed
 from tilescope.app.views.stepper import walk_options
 from tilescope.app.wording import error_text, sentence, share_text
 from tilescope.check.diff import ErrorMap, tile_map_row
 from tilescope.check.tolerance import Rounding
 from tilescope.plan.attention import AttentionPlan
 from tilescope.plan.tile_map import Place, Plan, locate, place_of_query_tile
-from tilescope.run.execution import Execution
+from tilescope.run.execution import Execution, execute
 from tilescope.run.stepping import walk_experiment
 
 _CAPTIONS = {
-    "storage": ("What storage lost", "The reference on the stored inputs, against the exact ones."),
-    "kernel": ("What the kernel added", "Its output against the reference on the stored inputs."),
+    "storage": ("Error that storage caused", "float64 on the stored inputs against the exact ones."),
+    "kernel": ("Error that the kernel added", "The C kernel against float64. Lines are tile borders."),
 }
 _DECADES = 1e3  # that a colour scale spans below the smaller map's largest error
 
 
-def correctness(scene: Scene) -> list[Block | None]:
-    done = scene.run.value
-    maps = columns(error_card(scene, "storage", 250, True), error_card(scene, "kernel", 250, True))
-    return [done and _figures(done), maps, _rounding_card(scene) if scene.problem.op == "attention" else None]
+def correctness(part: Part) -> list[Block | None]:
+    done = part.run.value
+    maps = columns(error_card(part, "storage", 190, True), error_card(part, "kernel", 190, True))
+    return [
+        _figures(done) if done else None,
+        maps,
+        _rounding_card(part) if part.problem.op == "attention" else None,
+    ]
 
 
-def error_card(scene: Scene, part: str = "kernel", height: int = 240, shared_scale: bool = False) -> Block:
-    title, caption = _CAPTIONS[part]
-    run = scene.run
+def error_card(part: Part, which: str = "kernel", height: int = 240, shared_scale: bool = False) -> Block:
+    title, caption = _CAPTIONS[which]
+    run = part.run
     if run.value is None:
         return card(title, caption, placeholder(sentence(run.status), height + 19))
     errors = run.value.error_map
-    compared = [errors.kernel, errors.storage] if shared_scale else [getattr(errors, part)]
+    compared = [errors.kernel, errors.storage] if shared_scale else [getattr(errors, which)]
     if run.value.sample:
         caption = f"On a sample: {run.value.sample}."
-    return card(title, caption, _error_grid(scene, run.value, part, getattr(errors, part), compared, height))
+    return card(title, caption, _error_grid(part, run.value, which, getattr(errors, which), compared, height))
 
 
 def _error_grid(
-    scene: Scene, done: Execution, key: str, values: Any, compared: list[Any], height: int
+    part: Part, done: Execution, key: str, values: Any, compared: list[Any], height: int
 ) -> Block:
     if not values.size:
         return placeholder("The output is empty.", height)
-    errors, plan = done.error_map, scene.plan_run(done)
+    errors, plan = done.error_map, plan_followed(done)
     (high, wide), is_attention = errors.cell, isinstance(plan, AttentionPlan)
 
     def select(cell: Any) -> None:
         place = _place_at(plan, int(cell[0] * high), int(cell[1] * wide))
-        scene.desk.select(replace(place, inner=scene.desk.place.inner))
+        part.desk.select(replace(place, inner=part.desk.place.inner))
 
     return grid(
         key, values, axis("output column", wide), axis("output row" if is_attention else "row", high),
         height=height, on=None if done.sample else select, scale=_scale(compared),
         rowLines=(errors.row_borders[:4096] / high).astype(np.float32),
         columnLines=(errors.column_borders[:4096] / wide).astype(np.float32),
-        marks=[] if done.sample else _marks(plan, errors, scene.desk.place),
+        marks=[] if done.sample else _marks(plan, errors, part.desk.place),
     )  # fmt: skip
 
 
@@ -116,26 +121,28 @@ def _figures(done: Execution) -> Block:
     )
 
 
-def _rounding_card(scene: Scene) -> Block:
-    title = "What a kernel that rounds would add"
-    caption = "The C kernel keeps scores and P in float32. Accelerators often round them; this walks the same tiles that way."
-    rescale, rounding, tools = walk_options(scene.desk)
-    done = scene.run.value
-    if done is None or (rescale, rounding) == ("running", Rounding()):
-        return card(
-            title,
-            caption,
-            text("Choose a 16-bit format or the other way of rescaling.", "muted"),
-            tools=tools,
-        )
-    job = scene.desk.jobs.ask(walk_experiment, scene.experiment, rescale=rescale, rounding=rounding)
+def _rounding_card(part: Part) -> Block:
+    title = "What rounding would add"
+    caption = (
+        "The C kernel keeps scores and P in float32, and accelerators often do not. "
+        "This walks the same tiles in NumPy, as chosen here."
+    )
+    rescale, rounding, tools = walk_options(part.desk)
+    run = part.desk.jobs.ask(execute, part.experiment)
+    done = run.value
+    if done is None:
+        return card(title, caption, text(sentence(run.status), "muted"), tools=tools)
+    if (rescale, rounding) == ("running", Rounding()) and done.timing.median_us > QUICK_US:
+        hint = text("Choose a 16-bit format, or the other way of rescaling, to start the walk.", "muted")
+        return card(title, caption, hint, tools=tools)
+    job = part.desk.jobs.ask(walk_experiment, part.experiment, rescale=rescale, rounding=rounding)
     if job.value is None:
-        return card(title, caption, placeholder(sentence(job.status), 200), tools=tools)
+        return card(title, caption, placeholder(sentence(job.status), 150), tools=tools)
     verdict, errors = job.value.verdict, job.value.error_map.kernel
     figures = box(
         "stack",
         stat("This walk adds", error_text(verdict.kernel_error), verdict.summary, key="walk_error"),
-        box("", stat("The C kernel adds", error_text(done.verdict.kernel_error))),
+        stat("The C kernel adds", error_text(done.verdict.kernel_error), "on the same data"),
     )
-    picture = _error_grid(scene, done, "walk", errors, [errors, done.error_map.kernel], 200)
-    return card(title, caption, columns(figures, picture, widths=[1, 3]), tools=tools)
+    picture = _error_grid(part, done, "walk", errors, [errors, done.error_map.kernel], 130)
+    return card(title, caption, columns(figures, picture, widths=[1, 2]), tools=tools)

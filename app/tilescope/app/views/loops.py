@@ -1,16 +1,16 @@
 """The plan as nested loops."""
 
 from tilescope.app.blocks import Block, card, cell, table
-from tilescope.app.scene import Scene
+from tilescope.app.scene import Part
 from tilescope.app.wording import bytes_text
 from tilescope.plan.loop_nest import Line, loop_nest
 
 
-def loops_card(scene: Scene) -> Block:
-    lines = loop_nest(scene.plan, float_bytes=4 if scene.machine.kind == "cpu" else 2)
+def loops_card(part: Part) -> Block:
+    lines = loop_nest(part.plan, float_bytes=4 if part.machine.kind == "cpu" else 2)
     caption = (
-        "Cores share the trips of the marked loops. A loop's bytes are all that is loaded and stored inside it; "
-        "≈ is a mean over unequal trips."
+        "Each trip of the outer, marked loops is a task for a core. "
+        "A loop's bytes are all that is loaded and stored inside it; ≈ is a mean over unequal trips."
     )
     headings = ["", "Trips", "Runs in all", "Bytes each run", "Bytes in all"]
     return card("Loop nest", caption, table("nest", headings, [_row(line) for line in lines], align="lrrrr"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilescope.app.blocks import Block, axis, bar, box, button, card, cell, columns, grid, stat, table, text
 from tilescope.app.controls import index_control
-from tilescope.app.scene import Scene
+from tilescope.app.scene import Part
 from tilescope.app.wording import bytes_text, counted, machine_text, sentence, share_text
 from tilescope.plan.tile_map import Tile
 from tilescope.plan.tiling import Ints
@@ -26,7 +26,7 @@ _PAGES = {
 }
 _BYTES = {
     Byte.ELEMENT: ("the element", "ink"),
-    Byte.TOKEN: ("its token", "matrix"),
+    Byte.TOKEN: ("its token", "token"),
     Byte.LOADED: ("read by the selected tile", "load"),
     Byte.STORED: ("other tokens", "own"),
     Byte.EMPTY: ("empty slots", "empty"),
@@ -35,21 +35,21 @@ _PLANES = {"k": "keys", "v": "values", "latent": "latent", "rope": "rope"}
 _POOL_COLUMNS = 16, 64  # fewest and most
 
 
-def memory(scene: Scene) -> list[Block | None]:
-    problem, tile, experiment = scene.problem, scene.tile, scene.experiment
+def memory(part: Part) -> list[Block | None]:
+    problem, tile, experiment = part.problem, part.tile, part.experiment
     if not isinstance(problem, Attention) or tile is None:
-        return [buffers_card(scene)]
+        return [buffers_card(part)]
     pages = PageMap(problem.as_stored(), experiment.seed, experiment.block_table)
     # With top_k a tile is a stretch of a list, whose keys may lie anywhere.
     tokens = tile.inner if tile.visited and not problem.top_k else range(0)
     loaded = slots_of(pages, tile.place.batch, tokens)
     loaded = loaded[loaded >= 0]
-    maps = columns(_table_card(scene, pages, tile, tokens), _pool_card(pages, tile, loaded), widths=[5, 3])
-    return [_figures(pages), maps, _element_card(scene, pages, tile, loaded), buffers_card(scene)]
+    maps = columns(_table_card(part, pages, tile, tokens), _pool_card(pages, tile, loaded), widths=[5, 3])
+    return [_figures(pages), maps, _element_card(part, pages, tile, loaded), buffers_card(part)]
 
 
-def buffers_card(scene: Scene) -> Block:
-    report = scene.buffers
+def buffers_card(part: Part) -> Block:
+    report = part.buffers
     rows = [
         [
             fill.buffer,
@@ -64,15 +64,15 @@ def buffers_card(scene: Scene) -> Block:
         for fill in report.fills
     ]
     use_nearest = button(
-        "nearest", "Use that tile", partial(scene.desk.change, **report.changes), style="primary"
+        "nearest", "Use that tile", partial(part.change_schedule, **report.changes), style="primary"
     )
     return card(
         "On-chip buffers",
-        f"What one tile asks of a core of {machine_text(scene.machine)}.",
+        f"What one tile asks of a core of {machine_text(part.machine)}.",
         table("buffers", ["Buffer", "Holds", "Fill", "Size", ""], rows, align="lllrr"),
         None
         if report.legal
-        else box("sentence", text(report.message, "bad"), report.nearest and use_nearest),
+        else box("sentence", text(report.message, "bad"), use_nearest if report.nearest else None),
         *(text(sentence(warning), "muted") for warning in report.warnings),
     )
 
@@ -96,24 +96,25 @@ def _figures(pages: PageMap) -> Block:
     )
 
 
-def _table_card(scene: Scene, pages: PageMap, tile: Tile, tokens: range) -> Block:
+def _table_card(part: Part, pages: PageMap, tile: Tile, tokens: range) -> Block:
     place, size = tile.place, pages.problem.page_size
-    part = table_window(pages, place.batch, place.inner, tokens)
-    first_sequence, first_page = int(part.sequences[0]), int(part.logical[0])
+    window = table_window(pages, place.batch, place.inner, tokens)
+    first_sequence, first_page = int(window.sequences[0]), int(window.logical[0])
 
     def select(at: Any) -> None:
         sequence, page = first_sequence + int(at[0]), first_page + int(at[1])
-        scene.desk.select(replace(place, batch=sequence, inner=page * size, prefix=False))
+        part.desk.select(replace(place, batch=sequence, inner=page * size, prefix=False))
 
     caption = "Each sequence's pages, in order. The number is the physical page."
-    if len(part.sequences) < pages.problem.batch or len(part.logical) < pages.logical_pages.max():
+    if len(window.sequences) < pages.problem.batch or len(window.logical) < pages.logical_pages.max():
         caption += " The part around the selected tile is drawn."
+    names = [(at + 0.5, f"sequence {number}") for at, number in enumerate(window.sequences)]
     picture = grid(
-        "block_table_map", part.use, axis("logical page", start=first_page),
-        axis("sequence", start=first_sequence, names=[(at + 0.5, f"sequence {number}") for at, number in enumerate(part.sequences)]),
+        "block_table_map", window.use, axis("logical page", start=first_page),
+        axis("sequence", start=first_sequence, names=names),
         kinds=_PAGES, height=190, on=select, rowHeight=32, columnWidth=90,
-        labels=part.physical.astype(np.int32), labelName="physical page",
-        cut=part.empty_share.astype(np.float32), cutName="wasted slots" * bool(part.empty_share.any()),
+        labels=window.physical.astype(np.int32), labelName="physical page",
+        cut=window.empty_share.astype(np.float32), cutName="wasted slots" * bool(window.empty_share.any()),
     )  # fmt: skip
     return card("Block table", caption, picture)
 
@@ -138,8 +139,8 @@ def _pool_card(pages: PageMap, tile: Tile, loaded: Ints) -> Block:
     return card("Physical pages", caption, picture)
 
 
-def _element_card(scene: Scene, pages: PageMap, tile: Tile, loaded: Ints) -> Block | None:
-    problem, place, desk = pages.problem, tile.place, scene.desk
+def _element_card(part: Part, pages: PageMap, tile: Tile, loaded: Ints) -> Block | None:
+    problem, place, desk = pages.problem, tile.place, part.desk
     planes = {plane.name: plane for plane in problem.planes}
     name, which = desk.option("plane", "Array", {name: _PLANES[name] for name in planes}, style="segments")
     plane, length = planes[name], int(problem.kv_lens[place.batch])
@@ -205,8 +206,9 @@ def _address_rows(plane: PlaneLayout, address: Address, token: int, logical: int
 
 def _load_text(plane: PlaneLayout, slots: Ints, head: int) -> str:
     load = load_of(plane, slots, head)
+    runs = f"{counted(load.runs, 'run')} of {bytes_text(load.run_bytes)}"
     scales = f", and {bytes_text(load.scale_bytes)} of scales" * bool(load.scale_bytes)
     return (
-        f"The tile reads {bytes_text(load.data_bytes)} of {_PLANES[plane.name]} from {counted(load.pages, 'page')}, "
-        f"in {counted(load.runs, 'unbroken run')} of {bytes_text(load.run_bytes)}{scales}."
+        f"Its tile reads {bytes_text(load.data_bytes)} of {_PLANES[plane.name]} from "
+        f"{counted(load.pages, 'page')}, in {runs}{scales}."
     )

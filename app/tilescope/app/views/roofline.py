@@ -6,37 +6,40 @@ from typing import Any
 from tilescope.app.blocks import Block, button, card, cell, columns, entry, placeholder, plot, table, text
 from tilescope.app.controls import label_of
 from tilescope.app.figures import roofline_figure, sweep_figure
-from tilescope.app.scene import Scene
+from tilescope.app.scene import Part, Scene
+from tilescope.app.views.picker import part_picker
 from tilescope.app.wording import bytes_text, error_text, machine_text, share_text, time_text
 from tilescope.run.sweep import Point, sweep, sweep_values
-from tilescope.spec.errors import InputError
+from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.experiment import fields_for
-from tilescope.spec.field_text import from_text, to_text
+from tilescope.spec.field_text import to_text
 from tilescope.spec.machine_files import machine_names
 from tilescope.spec.schedule import Schedule
 
 _HEIGHT = 300
-_FIRST = ("tile_kv", "tile_q", "tile_n", "tile_m")
+_FIRST = ("tile_kv", "tile_n")
 _NOT_SWEPT = ("seed", "tensors", "axes", "block_table")
 _MOST_VALUES = 64
 
 
 def roofline(scene: Scene) -> list[Block | None]:
     picture, figures = _sweep_cards(scene)
-    return [columns(_roofline_card(scene), picture, widths=[2, 3]), figures]
+    return [part_picker(scene), columns(_roofline_card(scene.part), picture, widths=[2, 3]), figures]
 
 
-def _roofline_card(scene: Scene) -> Block:
-    title, simulation = f"Roofline of {machine_text(scene.machine)}", scene.simulation
+def _roofline_card(part: Part) -> Block:
+    title, simulation = f"Roofline of {machine_text(part.machine)}", part.simulation
     if simulation is None:
         return card(title, "", placeholder("This schedule cannot run there.", _HEIGHT))
-    roof, done, times = simulation.roofline, scene.run.value, {"simulated": simulation.predicted_us}
-    if done and done.measured_us and scene.experiment.machine == "cpu":
-        times["measured"] = done.measured_us
+    roof, done, times = simulation.roofline, part.run.value, {"simulated": simulation.predicted_us}
     caption = (
-        f"{roof.flops / 1e9:,.3g} GFLOP on {bytes_text(roof.bytes)} cannot take less than {time_text(roof.limit_us)}. "
-        f"The simulated time reaches {share_text(roof.limit_us / simulation.predicted_us)} of that speed."
+        f"The arithmetic and {bytes_text(roof.bytes)} of data take at least {time_text(roof.limit_us)}. "
+        f"The simulated run reaches {share_text(roof.limit_us / simulation.predicted_us)} of that speed."
     )
+    if not roof.flops:
+        return card(title, caption, placeholder("This operation only moves data.", _HEIGHT))
+    if done and done.measured_us and part.experiment.machine == "cpu":
+        times["measured"] = done.measured_us
     return card(title, caption, plot("roofline", roofline_figure(roof, times), _HEIGHT))
 
 
@@ -67,7 +70,10 @@ def _sweep_cards(scene: Scene) -> tuple[Block, Block | None]:
         if place is not None:
             desk.change(**{field: points[int(place)].value})
 
-    current = getattr(scene.schedule, field) if field in Schedule.model_fields else experiment.value_of(field)
+    inner = field.rpartition(".")[2]
+    current = (
+        getattr(scene.part.schedule, inner) if inner in Schedule.model_fields else experiment.value_of(field)
+    )
     machine = "each machine" if field == "machine" else machine_text(scene.machine)
     picture = plot("sweep", sweep_figure(points, label_of(field), machine, current), _HEIGHT, choose)
     caption = (
@@ -103,28 +109,28 @@ def point_cells(point: Point) -> list[Any]:
 
 
 def _swept_fields(scene: Scene) -> list[str]:
-    op, names = scene.experiment.problem.op, []
-    for name in fields_for(op):
-        is_schedule = name in Schedule.model_fields
-        if name not in _NOT_SWEPT and (
-            not is_schedule or Schedule.applies(name, scene.problem.op, scene.machine.kind)
-        ):
-            names.append(name)
-    return sorted(
-        names,
-        key=lambda name: (_FIRST.index(name) if name in _FIRST else len(_FIRST), label_of(name).lower()),
-    )
+    part = scene.part
+    tiles = [
+        name for name in Schedule.model_fields if Schedule.applies(name, part.problem.op, scene.machine.kind)
+    ]
+    others = fields_for(scene.experiment.problem.op).keys() - {*Schedule.model_fields, *_NOT_SWEPT}
+    return [
+        *map(part.flat_name, sorted(tiles, key=lambda name: name not in _FIRST)),
+        *sorted(others, key=label_of),
+    ]
 
 
 def _typed_values(scene: Scene, field: str, typed: str) -> list[Any]:
     items = [item.strip() for item in typed.split(";")] if ";" in typed else typed.replace(",", " ").split()
     if len(items) > _MOST_VALUES:
         raise InputError(f"there are {len(items)} values; a sweep in the page takes up to {_MOST_VALUES}")
-    if field == "machine":  # anything else would be read as a path on the server
-        for item in set(items) - set(machine_names()):
-            raise InputError(f"unknown machine {item!r}: use one of {', '.join(machine_names())}")
-        return items
-    values = [
-        from_text(field, fields_for(scene.experiment.problem.op)[field], item) for item in filter(None, items)
-    ]
-    return [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]
+    # Any other machine would be read as a path on the server.
+    if field == "machine" and (unknown := set(items) - set(machine_names())):
+        raise InputError(f"unknown machine {min(unknown)!r}: {suggest(min(unknown), machine_names())}")
+    values = []
+    for item in filter(None, items):
+        try:
+            values.append(scene.experiment.change(**{field: item}).value_of(field))
+        except InputError:
+            values.append(item)  # its point will say why
+    return values

@@ -7,19 +7,18 @@ import numpy as np
 
 from tilescope.app.blocks import Block, axis, box, button, card, columns, grid, placeholder, table, text
 from tilescope.app.controls import index_control
-from tilescope.app.scene import Desk, Scene
+from tilescope.app.scene import Desk, Part, plan_followed
 from tilescope.app.wording import sentence
 from tilescope.check.tolerance import Rounding
 from tilescope.check.walk import Rescale, Step
 from tilescope.plan.attention import AttentionPlan
 from tilescope.plan.tile_map import Place, find_task, leading_tasks, locate
 from tilescope.plan.tiling import ceil_div
+from tilescope.run.execution import execute
 from tilescope.run.stepping import step_through
 
 _TITLE = "Step through the online softmax"
-_CAPTION = (
-    "The selected task on this experiment's own data. Each KV tile updates a row's maximum, sum and output."
-)
+_CAPTION = "The selected task. Each step takes one KV tile, and updates every row's maximum, sum and output."
 _STEPS_AT_ONCE = 6
 _MAP_ROWS, _MAP_COLUMNS, _HEIGHT = 64, 128, 170
 
@@ -37,16 +36,17 @@ def walk_options(desk: Desk) -> tuple[Rescale, Rounding, list[Block]]:
     return rescale, Rounding(scores, weights), [first, second, third]
 
 
-def stepper_card(scene: Scene) -> Block:
-    rescale, rounding, tools = walk_options(scene.desk)
-    return card(_TITLE, _CAPTION, *_stepper(scene, rescale, rounding), tools=tools)
+def stepper_card(part: Part) -> Block:
+    rescale, rounding, tools = walk_options(part.desk)
+    return card(_TITLE, _CAPTION, *_stepper(part, rescale, rounding), tools=tools)
 
 
-def _stepper(scene: Scene, rescale: Rescale, rounding: Rounding) -> list[Block | None]:
-    run, desk = scene.run, scene.desk
+def _stepper(part: Part, rescale: Rescale, rounding: Rounding) -> list[Block | None]:
+    desk = part.desk
+    run = desk.jobs.ask(execute, part.experiment)  # which says what sample, if any, is walked
     if run.value is None:
         return [placeholder(sentence(run.status), 2 * _HEIGHT)]
-    plan = scene.plan_run(run.value)
+    plan = plan_followed(run.value)
     assert isinstance(plan, AttentionPlan)
     tile, tasks = locate(plan, desk.place), leading_tasks(plan)
     if tile is None or not tile.visited or (task := find_task(tasks, tile)) is None:
@@ -65,7 +65,7 @@ def _stepper(scene: Scene, rescale: Rescale, rounding: Rounding) -> list[Block |
         "line",
         button("previous", "◂ Back", lambda: go(index - 1)),
         button("next", "Next ▸", lambda: go(index + 1), style="primary"),
-        index_control("step", "KV tile", index, len(begins), go),
+        index_control("step", "Step", index, len(begins), go),
         index_control(
             "row", "Row", row, len(tile.rows), lambda at: desk.select(replace(place, row=tile.rows[at]))
         ),
@@ -74,15 +74,22 @@ def _stepper(scene: Scene, rescale: Rescale, rounding: Rounding) -> list[Block |
     )
     ask = dict[str, Any](task=task, kv_head=place.head, rescale=rescale, rounding=rounding)
     first = index - index % _STEPS_AT_ONCE
-    job = desk.jobs.ask(step_through, scene.experiment, first=first, count=_STEPS_AT_ONCE, **ask)
+    job = desk.jobs.ask(step_through, part.experiment, first=first, count=_STEPS_AT_ONCE, **ask)
     if job.value and index - first >= len(job.value.steps):  # large tiles come fewer at a time
-        first, job = index, desk.jobs.ask(step_through, scene.experiment, first=index, count=1, **ask)
+        first, job = index, desk.jobs.ask(step_through, part.experiment, first=index, count=1, **ask)
     if job.value is None:
         return [controls, placeholder(sentence(job.status), 2 * _HEIGHT)]
     steps = job.value.steps
     history = table(
         "steps",
-        ["KV tile", "Its largest score", "Running maximum m", "Old sum × ", "This tile × ", "Running sum l"],
+        [
+            "Step",
+            "Its largest score",
+            "Running maximum m",
+            "Factor on the old sum",
+            "Factor on this tile",
+            "Running sum l",
+        ],
         [_history(first + at, step, row) for at, step in enumerate(steps)],
         align="lrrrrr",
         chosen=index - first,

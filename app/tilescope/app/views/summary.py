@@ -1,12 +1,14 @@
 """The result line: is it correct, how fast is it, and what bounds it."""
 
+import math
 from functools import partial
 
 from tilescope.app.blocks import Block, box, button, stat, text
-from tilescope.app.scene import Scene
+from tilescope.app.scene import Part, Scene
 from tilescope.app.wording import counted, error_text, machine_text, micro, sentence, time_text
-from tilescope.plan.buffers import format_fields
-from tilescope.sim.explain import WORTH_SAYING
+from tilescope.sim import estimate
+from tilescope.sim.explain import WORTH_SAYING, Change
+from tilescope.spec.schedule import Schedule
 
 BOUND_WORDS = {
     "launch": "Launch cost", "prepare": "Preparation", "padding": "Padding", "stalls": "Stalls",
@@ -29,11 +31,7 @@ def bound_text(bound: str) -> str:
 
 
 def error_phrase(percent: float | None) -> str:
-    return (
-        "no measurement to check it against"
-        if percent is None
-        else f"the model's mean error is {percent:.0f}%"
-    )
+    return "no measurement to check it" if percent is None else f"the model's mean error is {percent:.0f}%"
 
 
 def _verdict(scene: Scene) -> Block:
@@ -54,7 +52,9 @@ def _measured(scene: Scene) -> Block:
     if run.value is None:
         return stat(label, "–", "", "muted", "measured")
     done, timing = run.value, run.value.timing
-    hint = f"The median of {timing.repeats} calls, from {time_text(timing.best_us)} to {time_text(timing.worst_us)}"
+    hint = (
+        f"{timing.repeats} whole calls took from {time_text(timing.best_us)} to {time_text(timing.worst_us)}"
+    )
     if done.sample:
         return stat(
             label, "Too large", f"the sample took {time_text(timing.median_us)}", "muted", "measured", hint
@@ -74,10 +74,11 @@ def _simulated(scene: Scene) -> Block:
 
 
 def _bound(scene: Scene) -> Block:
-    if (simulation := scene.simulation) is None:
+    part = scene.telling_part
+    if (simulation := part.simulation) is None:
         return stat("Bound by", "–", "", "muted", "bound")
-    parts = simulation.breakdown
-    note = f"{counted(parts.tasks, 'task')} on {counted(scene.machine.cores, 'core')}"
+    note = f"{counted(simulation.breakdown.tasks, 'task')} on {counted(scene.machine.cores, 'core')}"
+    note = f"in {part.name}, the slowest step" if scene.is_layer else note
     return stat("Bound by", bound_text(simulation.bound), note, "", "bound")
 
 
@@ -94,13 +95,29 @@ def _run_trouble(scene: Scene) -> Block | None:
 
 
 def _explanation(scene: Scene) -> Block:
-    simulation = scene.simulation
-    if simulation is None:
-        words, fields = text(sentence(scene.refusal), "bad", "explanation"), scene.buffers.changes
-    else:
-        words = text(micro(simulation.explanation), key="explanation")
-        fields = {best.field: best.value for best in simulation.changes[:1] if best.saving >= WORTH_SAYING}
-    offer = button(
-        "apply", "Apply", partial(scene.desk.change, **fields), f"Set {format_fields(fields)}", "primary"
+    part = scene.telling_part
+    if scene.simulation is None or part.simulation is None:
+        nearest = button(
+            "apply", "Use that tile", partial(part.change_schedule, **part.buffers.changes), style="primary"
+        )
+        words = text(sentence(part.refusal), "bad", "explanation")
+        return box("sentence", words, nearest if part.buffers.nearest else None, key="why")
+    offers = [
+        button("apply", "Apply", partial(_apply, part, best), "Make this change", "primary")
+        for best in part.simulation.changes[:1]
+        if best.saving >= WORTH_SAYING
+    ]
+    words = text("Step " * scene.is_layer + micro(scene.simulation.explanation), key="explanation")
+    return box("sentence", words, *offers, key="why")
+
+
+def _apply(part: Part, best: Change) -> None:
+    """The saving assumes that other fields stay. If the change would move open ones, they are set too."""
+    alone = {best.field: best.value}
+    time = estimate(part.problem, part.step.schedule.replace(**alone), part.machine).predicted_us[0]
+    as_promised = math.isclose(time, best.predicted_us, rel_tol=WORTH_SAYING / 2)
+    fields = alone if as_promised else best.schedule.model_dump(exclude_none=True)
+    op, kind = part.problem.op, part.machine.kind
+    part.change_schedule(
+        **{name: value for name, value in fields.items() if Schedule.applies(name, op, kind)}
     )
-    return box("sentence", words, offer if fields else None, key="why")

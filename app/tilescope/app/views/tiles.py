@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilescope.app.blocks import Block, axis, card, grid, placeholder, text
-from tilescope.app.scene import Scene
+from tilescope.app.scene import Part
 from tilescope.app.wording import counted, share_text, span_text
 from tilescope.plan.attention import AttentionPlan
 from tilescope.plan.grid import GridPlan
@@ -29,8 +29,8 @@ _KINDS = {
 _MOST_NUMBERED = 1024
 
 
-def tiles_card(scene: Scene, height: int = 240) -> Block:
-    plan, tile = scene.plan, scene.tile
+def tiles_card(part: Part, height: int = 240) -> Block:
+    plan, tile = part.plan, part.tile
     if tile is None:
         return card("Tiles", "", placeholder("No sequence has a new token, so there are no tiles.", height))
     found = tile_map(plan)
@@ -41,7 +41,7 @@ def tiles_card(scene: Scene, height: int = 240) -> Block:
             int(np.clip(at * step, 0, size - 1))
             for at, step, size in zip(cell, steps, found.shape, strict=True)
         )
-        scene.desk.select(place_of_cell(plan, row, column, tile.place))
+        part.desk.select(place_of_cell(plan, row, column, tile.place))
 
     row, column = cell_of_tile(plan, tile)
     if isinstance(plan, AttentionPlan):
@@ -52,20 +52,16 @@ def tiles_card(scene: Scene, height: int = 240) -> Block:
         caption += f" One in {thinning:,} is drawn."
     marks = [[row // steps[0], column // steps[1], 1, 1]]
     picture = grid("tiles", found.cells, height=height, on=select, marks=marks, rowHeight=52, **look)
-    return card("Tiles", caption, picture)
+    return card("Tiles", caption, picture, tools=[_selection_text(part, tile)])
 
 
-def selection_text(scene: Scene) -> Block | None:
-    if (tile := scene.tile) is None:
-        return None
-    place = tile.place
-    if isinstance(scene.plan, AttentionPlan):
-        owner = "the shared prefix" if place.prefix else f"sequence {place.batch}"
-        where = f"{owner}, KV head {place.head}, rows {span_text(tile.rows)}, keys {span_text(tile.inner)}"
+def _selection_text(part: Part, tile: Tile) -> Block:
+    if isinstance(part.plan, AttentionPlan):
+        owner = "prefix" if tile.place.prefix else f"sequence {tile.place.batch}"
+        where = f"{owner}, rows {span_text(tile.rows)}, keys {span_text(tile.inner)}"
     else:
         where = f"rows {span_text(tile.rows)}, columns {span_text(tile.columns)}"
-        where += f", inputs {span_text(tile.inner)}" * (scene.problem.op == "matmul")
-    return text(f"Selected: {where}{'' if tile.visited else ' (skipped)'}", "muted", "selection")
+    return text(f"Selected: {where}", "muted", "selection")
 
 
 def _attention_look(plan: AttentionPlan, found: TileMap, steps: list[int]) -> tuple[str, dict[str, Any]]:

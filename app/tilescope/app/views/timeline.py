@@ -7,8 +7,10 @@ import numpy as np
 
 from tilescope.app.blocks import Block, bar, button, card, cell, columns, placeholder, table, text
 from tilescope.app.panel import Download
-from tilescope.app.scene import Scene
+from tilescope.app.scene import Part, Scene, plan_followed
+from tilescope.app.views.picker import part_picker
 from tilescope.app.wording import machine_text, sentence, share_text, time_text
+from tilescope.plan.attention import AttentionPlan
 from tilescope.plan.tile_map import find_task, locate, place_of_task
 from tilescope.run.execution import Execution
 from tilescope.run.result import Result
@@ -24,40 +26,46 @@ _ROLES = {
 
 
 def timeline(scene: Scene) -> list[Block | None]:
-    explained = scene.simulation and columns(_parts_card(scene.simulation), _pipes_card(scene.simulation))
-    return [simulated_card(scene, 330, detailed=True), _measured_card(scene), explained]
-
-
-def simulated_card(scene: Scene, height: int, detailed: bool = False) -> Block:
-    title, simulation, desk = (
-        f"Simulated timeline on {machine_text(scene.machine)}",
-        scene.simulation,
-        scene.desk,
+    part = scene.part
+    explained = (
+        columns(_parts_card(part.simulation), _pipes_card(part.simulation)) if part.simulation else None
     )
+    whole = simulated_card(scene, 330, detailed=True)
+    return [whole, part_picker(scene), _measured_card(part), explained]
+
+
+def simulated_card(scene: Scene, height: int, detailed: bool = False, alone: bool = False) -> Block:
+    """With `alone`, only the chosen operation of a layer is drawn."""
+    title, desk, part = f"Simulated timeline on {machine_text(scene.machine)}", scene.desk, scene.part
+    simulation, parts = (part.simulation, [part]) if alone else (scene.simulation, list(scene.parts.values()))
     if simulation is None:
         return card(
             title, "", placeholder("This schedule cannot run there. The line above says why.", height)
         )
-    drawn, tile = simulation.timeline, scene.tile
-    shown, lanes_control = desk.option(
+    drawn = simulation.timeline
+    lanes, lanes_control = desk.option(
         "lanes", "Lanes", {"pipes": "Pipes", "tasks": "Tasks only"}, style="segments"
     )
     focus, focus_control = desk.option(
         "focus", "Show", {"all": "Everything", "critical": "Critical path"}, style="segments"
     )
-    task = find_task(scene.tasks, tile) if tile else None
-    step = tile.inner.start // _step_size(scene) if tile else NONE
 
     def select(picked: Any) -> None:
-        desk.select(place_of_task(scene.plan, scene.tasks[int(picked[1])], int(picked[2])))
+        owner, task, step = parts[int(picked[0])], int(picked[1]), int(picked[2])
+        desk.options["part"] = owner.name
+        if task < len(owner.tasks):
+            desk.select(place_of_task(owner.plan, owner.tasks[task], step))
 
-    mark = None if task is None else {"operation": 0, "task": task, "step": step}
-    picture = timeline_block("timeline", drawn, height, shown == "tasks", focus == "critical", mark, select)
-    caption = "A lane for each pipe of each core. Point at a gap to see why it is idle; click a slice to select its tile."
-    export = button(
-        "perfetto", "Export for Perfetto", lambda: _export(scene, simulation), "Opens in ui.perfetto.dev"
+    mark = _mark(part, parts.index(part))
+    picture = timeline_block("timeline", drawn, height, lanes == "tasks", focus == "critical", mark, select)
+    caption = (
+        "A lane for each pipe of each core. Point at a gap to see why it is idle; click to select a tile."
     )
-    notes = text(f"{drawn.left_out} {simulation.error_note}".strip(), "muted") if detailed else None
+    export = button("perfetto", "Export for Perfetto", lambda: _export(scene), "Opens in ui.perfetto.dev")
+    left_out = drawn.left_out
+    if left_out and len(parts) > 1:
+        left_out = "Long operations are drawn in part; each has more in its own Tiles view."
+    notes = text(f"{left_out} {simulation.error_note * detailed}".strip(), "muted")
     return card(
         title, caption, picture, notes, tools=[lanes_control, focus_control, export if detailed else None]
     )
@@ -74,6 +82,9 @@ def timeline_block(
 ) -> Block:
     """`on` gets the [operation, task, step] of the slice that was clicked, and `mark` names the same."""
     kept = np.array([not tasks_only or lane.pipe in ("tasks", "chip") for lane in drawn.lanes])
+    if only_critical:  # it may run through any core
+        cores = np.array([lane.core for lane in drawn.lanes])
+        kept &= np.isin(cores, cores[drawn.lane[drawn.critical]])
     slices = drawn.slices[kept[drawn.lane]]
     slices["lane"] = (kept.cumsum() - 1)[slices["lane"]]
     lanes = [
@@ -109,31 +120,37 @@ def _packed(slices: Any, lanes: int) -> dict[str, Any]:
     }
 
 
-def _step_size(scene: Scene) -> int:
-    plan: Any = scene.plan
-    return int(plan.tile_kv if scene.problem.op == "attention" else plan.tile_k)
+def _mark(part: Part, operation: int) -> dict[str, int] | None:
+    plan, tile = part.plan, part.tile
+    if tile is None or (task := find_task(part.tasks, tile)) is None:
+        return None
+    step = tile.inner.start // (plan.tile_kv if isinstance(plan, AttentionPlan) else plan.tile_k)
+    return {"operation": operation, "task": task, "step": step}
 
 
-def _export(scene: Scene, simulation: Simulation) -> Download:
-    done = scene.run.value
+def _export(scene: Scene) -> Download:
+    simulation, done = scene.simulation, scene.run.value
+    assert simulation
     source = Result(scene.experiment, done, simulation) if done else simulation.timeline
     return Download("timeline.perfetto.json", source.to_perfetto())
 
 
-def _measured_card(scene: Scene) -> Block:
-    title, run = "Measured threads on this CPU", scene.run
+def _measured_card(part: Part) -> Block:
+    title, run = "Measured threads on this CPU", part.run
     if run.value is None:
         return card(title, "", placeholder(sentence(run.status), 90))
     done = run.value
+    if not len(done.trace.tasks):
+        return card(title, "This operation is not cut into tasks, so it leaves no trace.")
     caption = "When each task of the C kernel ran, in one traced call."
     caption += f" On a sample: {done.sample}." * bool(done.sample)
     if len(done.trace.tasks) > MAX_SLICES:
         caption += f" The first {MAX_SLICES:,} of {len(done.trace.tasks):,} tasks are drawn."
-    return card(title, caption, _trace_block(scene, done))
+    return card(title, caption, _trace_block(part, done))
 
 
-def _trace_block(scene: Scene, done: Execution) -> Block:
-    trace, plan = done.trace, scene.plan_run(done)
+def _trace_block(part: Part, done: Execution) -> Block:
+    trace, plan = done.trace, plan_followed(done)
     slices = np.zeros(min(len(trace.tasks), MAX_SLICES), SLICE)
     threads, slices["lane"] = np.unique(trace.thread[:MAX_SLICES], return_inverse=True)
     slices["start_us"], slices["duration_us"] = (
@@ -142,7 +159,7 @@ def _trace_block(scene: Scene, done: Execution) -> Block:
     )
     slices["kind"], slices["task"] = list(KINDS).index("task"), np.arange(len(slices))
     slices["kv_tile"] = slices["wait"] = NONE
-    tile = None if done.sample else locate(plan, scene.desk.place)
+    tile = None if done.sample else locate(plan, part.desk.place)
     task = find_task(trace.tasks, tile) if tile else None
     fields = _packed(slices, len(threads)) | {
         "lanes": [(f"thread {thread}", "") for thread in threads],
@@ -151,7 +168,7 @@ def _trace_block(scene: Scene, done: Execution) -> Block:
     }  # fmt: skip
 
     def select(picked: Any) -> None:
-        scene.desk.select(place_of_task(plan, trace.tasks[int(picked[1])]))
+        part.desk.select(place_of_task(plan, trace.tasks[int(picked[1])]))
 
     return Block("timeline", "trace", fields, None if done.sample else select)
 

@@ -4,14 +4,17 @@ from collections.abc import Callable
 from functools import partial
 
 from tilescope.app.blocks import Block, box, button, choice, columns, text, upload
+from tilescope.app.jobs import Job, shared_workers
 from tilescope.app.live import LivePage
-from tilescope.app.scene import Desk, Scene
+from tilescope.app.scene import Desk, Part, Scene
 from tilescope.app.views.accuracy import accuracy
 from tilescope.app.views.cache_modes import cache_modes_view
 from tilescope.app.views.comparison import comparison, comparison_sentence
 from tilescope.app.views.correctness import correctness, error_card
+from tilescope.app.views.layer import layer
 from tilescope.app.views.loops import loops_card
 from tilescope.app.views.memory import memory
+from tilescope.app.views.picker import part_picker
 from tilescope.app.views.roofline import roofline
 from tilescope.app.views.stepper import stepper_card
 from tilescope.app.views.summary import summary
@@ -21,8 +24,9 @@ from tilescope.app.workbench.editor import Editor
 from tilescope.app.workbench.examples import EXAMPLES, example
 from tilescope.app.workbench.sidebar import Sidebar
 from tilescope.plan.tile_map import Place
-from tilescope.run.execution import Execution
+from tilescope.run.execution import Execution, execute
 from tilescope.run.hub import hub_model
+from tilescope.run.result import simulate_experiment
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment_files import MAX_EXPERIMENT_BYTES, to_link
 
@@ -30,32 +34,32 @@ View = Callable[[Scene], list[Block | None]]
 
 
 def overview(scene: Scene) -> list[Block | None]:
-    return [
-        columns(tiles_card(scene, 190), error_card(scene, "kernel", 190), widths=[4, 3]),
-        simulated_card(scene, 222),
-    ]
+    part, height = scene.part, 170 if scene.is_layer else 218
+    maps = columns(tiles_card(part, height), error_card(part, "kernel", height), widths=[4, 3])
+    return [part_picker(scene), maps, simulated_card(scene, 226, alone=True)]
 
 
-def loops(scene: Scene) -> list[Block | None]:
-    return [loops_card(scene), tiles_card(scene, 300)]
+def _of_part(draw: Callable[[Part], list[Block | None]]) -> View:
+    return lambda scene: [part_picker(scene), *draw(scene.part)]
 
 
-def stepper(scene: Scene) -> list[Block | None]:
-    return [stepper_card(scene), tiles_card(scene, 150)]
+def _stepper(scene: Scene) -> list[Block | None]:
+    part = scene.parts["attention"]
+    return [stepper_card(part), tiles_card(part, 150)]
 
 
 _VIEWS: dict[str, tuple[str, View]] = {
-    "overview": ("Overview", overview),
-    "correctness": ("Correctness", correctness),
-    "memory": ("Memory", memory),
+    "layer": ("Layer", layer),
+    "overview": ("Tiles", overview),
+    "correctness": ("Correctness", _of_part(correctness)),
+    "memory": ("Memory", _of_part(memory)),
     "modes": ("Cache modes", cache_modes_view),
-    "loops": ("Loop nest", loops),
-    "stepper": ("Stepper", stepper),
+    "loops": ("Loop nest", _of_part(lambda part: [loops_card(part), tiles_card(part, 190)])),
+    "stepper": ("Stepper", _stepper),
     "timeline": ("Timeline", timeline),
-    "roofline": ("Roofline and sweep", roofline),
+    "roofline": ("Roofline, sweep", roofline),
     "accuracy": ("Simulator error", accuracy),
 }
-_ATTENTION_ONLY = ("modes", "stepper")
 
 
 class Workbench(LivePage):
@@ -93,8 +97,10 @@ class Workbench(LivePage):
 
     def _views(self) -> tuple[View, Block]:
         views = dict(_VIEWS)
-        if self.scene.problem.op != "attention":
-            views = {key: view for key, view in views.items() if key not in _ATTENTION_ONLY}
+        if not self.scene.is_layer:
+            del views["layer"]
+        if "attention" not in self.scene.parts:
+            del views["modes"], views["stepper"]
         if self._pinned:
             views["compare"] = "Compare", partial(comparison, self._pinned, self._pinned_run)
         key, tabs = self.desk.option(
@@ -145,6 +151,7 @@ class Workbench(LivePage):
     def _open_example(self, name: str) -> None:
         if name:
             self.editor.open(example(name))
+            self.desk.options.pop("view", None)
             self.desk.select(Place())
 
     def _pin(self, scene: Scene | None) -> None:
@@ -161,3 +168,9 @@ class Workbench(LivePage):
             if job.value is None:
                 raise InputError(job.status)
             self.editor.add_model(job.value)
+
+
+def warm_up() -> None:
+    """Measures this CPU if it never was, and starts a worker on the opening experiment."""
+    simulate_experiment(example())
+    shared_workers().start(Job(lambda worker: worker.submit(execute, example())))

@@ -58,6 +58,8 @@ def has_meaning(name: str, values: Mapping[str, Any]) -> bool:
 def parts_of(model: Model, op: str) -> dict[str, dict[str, Any]]:
     """The fields of each of a model's parts that is this operation, by the part's name."""
     names = {"attention": [kind.name for kind in model.kinds], "matmul": list(model.matmuls)}.get(op, [])
+    if op == "mla" and any(kind.mla for kind in model.kinds):
+        names = ["mla"]
     return {name: model_fields(model, name) for name in names}
 
 
@@ -101,6 +103,7 @@ class Editor:
         return Download("experiment.toml", to_toml(self.experiment.replace(**tensors)))
 
     def change(self, **fields: Any) -> None:
+        """`machine` and `tensors` may be paths here, so no control passes a visitor's text for them."""
         before = self.experiment
         if clashes := sorted(self.fixed & fields.keys() if before.tensors else ()):
             raise InputError(f"{self.tensors_name} decides {clashes[0]}; go back to random data to change it")
@@ -121,11 +124,6 @@ class Editor:
 
     def start_from(self, fields: dict[str, Any]) -> None:
         self.open(Experiment(machine=self.experiment.machine).change(**fields))
-
-    def reset_schedule(self) -> None:
-        self.change(
-            **dict.fromkeys(Schedule.model_fields.keys() & fields_for(self.experiment.problem.op).keys())
-        )
 
     def switch_op(self, op: str) -> None:
         """Each operation keeps its own settings. The machine is shared."""

@@ -1,11 +1,13 @@
 """The Workbench's controls. Each field is here if it applies; the common ones are open, the rest folded."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, get_args
 
 from tilescope.app.blocks import Block, box, button, choice, entry, group, text, upload
 from tilescope.app.controls import field_control
 from tilescope.app.scene import Scene
+from tilescope.app.views.picker import part_choice
 from tilescope.app.workbench.editor import Editor, has_meaning
 from tilescope.plan.defaults import available_threads
 from tilescope.run.tensor_files import MAX_TENSOR_BYTES
@@ -13,22 +15,13 @@ from tilescope.spec.experiment import Experiment, fields_for
 from tilescope.spec.machine import Machine
 from tilescope.spec.machine_files import machine_names
 from tilescope.spec.models.sources import MAX_CONFIG_BYTES
+from tilescope.spec.problem import RowOp
 from tilescope.spec.schedule import AttentionOrder, MatmulOrder, Schedule
 
-OPERATIONS = {"attention": "Attention", "matmul": "Matmul"}
+OPERATIONS = {"attention": "Attention", "matmul": "Matmul", "mla": "MLA layer"}
 _WORKLOAD = ("batch", "kv_len", "q_len", "m", "n", "k", "kind", "rows", "width")
-_STORAGE = (
-    "page_size",
-    "dtype",
-    "cache_dtype",
-    "group",
-    "cache",
-    "layout",
-    "scaling",
-    "offset",
-    "rope_dtype",
-    "rope_apart",
-)
+_STORAGE = ("page_size", "dtype", "group", "cache", "layout", "scaling", "offset", "rope_dtype")
+_LAYER_STORAGE = ("page_size", "cache_dtype", "cache", "layout", "scaling", "offset", "rope_apart")
 _TILES = (
     "tile_q",
     "tile_kv",
@@ -55,26 +48,34 @@ _MAX_MACHINE_BYTES = 1 << 20
 class Sidebar:
     def __init__(self, editor: Editor, scene: Scene, fetch_model: Callable[[str], None]) -> None:
         self._editor, self._scene, self._fetch_model = editor, scene, fetch_model
-        self._experiment = editor.experiment
+        self._experiment, self._part = editor.experiment, scene.part
         self._op = self._experiment.problem.op
-        self._left = [name for name in fields_for(self._op) if self._applies(name)]
+        self._fields = dict(fields_for(self._op)) | Schedule.model_fields
+        self._left = [name for name in self._fields if self._applies(name)]
 
     def blocks(self) -> list[Block | None]:
-        editor, op = self._editor, self._op
-        operations = OPERATIONS | {op: OPERATIONS.get(op, op.capitalize())}
-        switch = choice("op", "Operation", operations, op, editor.switch_op, style="segments")
-        reset = button(
-            "reset_schedule", "All automatic", editor.reset_schedule, "Clear every tile that is set"
+        editor, op, part = self._editor, self._op, self._part
+        switch = choice("op", "Operation", OPERATIONS, op, editor.switch_op, style="segments")
+        tiles_set = [
+            name for name in self._left if name in Schedule.model_fields and self._value(name) is not None
+        ]
+        clear = partial(part.change_schedule, **dict.fromkeys(tiles_set))
+        reset = box(
+            "line", button("reset_schedule", "Choose them for me", clear, "Clear the tiles that are set")
         )
-        is_set = self._scene.given.model_dump(exclude_none=True)
+        picker = part_choice(self._scene, "Tiles of") if self._scene.is_layer else None
         return [
             group("Problem", switch, *self._model(), *self._take(_WORKLOAD)),
-            group("Formats" if op == "matmul" else "KV cache", *self._take(_STORAGE)),
+            group(
+                "KV cache" if "kv_len" in self._fields else "Formats",
+                *self._take(_LAYER_STORAGE if op == "mla" else _STORAGE),
+            ),
             group(
                 "Machine and tiles",
                 self._machine(),
+                picker,
                 *self._take(_TILES),
-                box("line", reset) if is_set else None,
+                reset if tiles_set else None,
             ),
             self._folded("More of the schedule", Schedule.model_fields),
             self._folded("Heads and widths", _SHAPE),
@@ -89,13 +90,21 @@ class Sidebar:
     def _applies(self, name: str) -> bool:
         problem, kind = self._experiment.problem, self._scene.machine.kind
         if name in Schedule.model_fields:
-            return Schedule.applies(name, self._scene.problem.op, kind)
+            return Schedule.applies(name, self._part.problem.op, kind)
         if name in Experiment.model_fields:
             return name in _DATA
         if self._experiment.tensors and name in self._editor.fixed:
             return False
-        is_set = getattr(problem, name) != fields_for(self._op)[name].default
+        if isinstance(problem, RowOp):
+            return problem.uses(name)
+        is_set = getattr(problem, name) != self._fields[name].default
         return (is_set or problem.applies(name, self._op, kind)) and has_meaning(name, dict(problem))
+
+    def _flat_name(self, name: str) -> str:
+        return self._part.flat_name(name) if name in Schedule.model_fields else name
+
+    def _value(self, name: str) -> Any:
+        return self._experiment.value_of(self._flat_name(name))
 
     def _take(self, names: Iterable[str]) -> list[Block]:
         """Each field has one control, in the first group that takes it."""
@@ -104,26 +113,31 @@ class Sidebar:
         return [self._control(name) for name in taken]
 
     def _folded(self, title: str, names: Iterable[str]) -> Block | None:
-        controls, changed = self._take(names), self._experiment.flat()
-        count = sum(control.key in changed for control in controls if control.key not in _SHAPE)
+        controls = self._take(names)
+        keys = [control.key for control in controls if control.key not in _SHAPE]
+        count = sum(self._value(name) != self._fields[name].default for name in keys)
         return group(title, *controls, folded=True, note=f"{count} set" * (count > 0)) if controls else None
 
     def _control(self, name: str) -> Block:
         def change(given: Any) -> None:
-            self._editor.change(**{name: given})
+            self._editor.change(**{self._flat_name(name): given})
 
-        scene, automatic = self._scene, None
-        if name in Schedule.model_fields:
-            automatic = "auto" if (filled := getattr(scene.schedule, name)) is None else filled
-        elif name == "threads":
-            automatic = available_threads()
-        elif name == "scale":
-            automatic = float(f"{self._experiment.problem.softmax_scale:.4g}")
-        other_orders = get_args(MatmulOrder if scene.problem.op == "attention" else AttentionOrder)
+        other_orders = get_args(MatmulOrder if self._part.problem.op == "attention" else AttentionOrder)
         return field_control(
-            name, fields_for(self._op)[name], self._experiment.value_of(name), change,
-            automatic=automatic, spelled=self._editor.spelled.get(name, ""), without=other_orders * (name == "order"),
+            name, self._fields[name], self._value(name), change, automatic=self._automatic(name),
+            spelled=self._editor.spelled.get(name, ""), without=other_orders * (name == "order"),
         )  # fmt: skip
+
+    def _automatic(self, name: str) -> Any:
+        """What a field that is left open comes to."""
+        problem: Any = self._experiment.problem
+        if name in Schedule.model_fields:
+            return "auto" if (filled := getattr(self._part.schedule, name)) is None else filled
+        if name == "scale":
+            return float(f"{problem.softmax_scale:.4g}")
+        if name in ("cache_dtype", "v_dim"):
+            return problem.dtype if name == "cache_dtype" else problem.head_dim
+        return {"threads": available_threads(), "block_table": "shuffled", "group": "a row"}.get(name)
 
     def _model(self) -> list[Block | None]:
         editor = self._editor
@@ -173,13 +187,21 @@ class Sidebar:
 
     def _files(self) -> list[Block]:
         editor = self._editor
+        tensors_hint = "q, k and v, or x and w. Their shapes set the problem"
+        hub_hint = "Downloads its config.json from the Hugging Face Hub"
         return [
             upload("config", "A model's config.json…", ".json", MAX_CONFIG_BYTES, editor.upload_config),
             upload(
-                "tensors_file", "Tensors, .npz or .safetensors…", ".npz,.safetensors", MAX_TENSOR_BYTES,
-                editor.upload_tensors, "q, k and v, or x and w. Their shapes set the problem",
+                "tensors_file",
+                "Tensors, .npz or .safetensors…",
+                ".npz,.safetensors",
+                MAX_TENSOR_BYTES,
+                editor.upload_tensors,
+                tensors_hint,
             ),
-            upload("machine_file", "A machine's TOML file…", ".toml", _MAX_MACHINE_BYTES, editor.upload_machine),
-            entry("hub", "Hub model", "", self._fetch_model, placeholder="owner/name", hint="Downloads its config.json from Hugging Face"),
+            upload(
+                "machine_file", "A machine's TOML file…", ".toml", _MAX_MACHINE_BYTES, editor.upload_machine
+            ),
+            entry("hub", "Hub model", "", self._fetch_model, placeholder="owner/name", hint=hub_hint),
             entry("link", "Open a link", "", editor.open_link, placeholder="paste it here"),
-        ]  # fmt: skip
+        ]
