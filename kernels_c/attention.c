@@ -11,8 +11,12 @@
  * the plan fixes, so the bits do not depend on which thread ran what.
  */
 #include <stdatomic.h>
+#include <stdlib.h>
 
 #include "softmax.h"
+
+#define STREAM_BYTES 4096     /* that a prefetched stretch should reach */
+#define FETCHED_BYTES 131072  /* that are prefetched at once, at most: a quarter of a small L2 */
 
 typedef struct {
     const attention_call *call;
@@ -24,6 +28,7 @@ typedef struct {
     float *scores;
     kv_tile tiles[2]; /* this one and the next */
     prefetcher ahead;
+    int fetched_heads; /* prefetched together */
 } workspace;
 
 static void lay_out(workspace *work, arena *memory) {
@@ -41,7 +46,10 @@ static void lay_out(workspace *work, arena *memory) {
     }
     work->scores = arena_take(memory, (keys + KEY_PADDING) * PANEL * sizeof(float));
     int64_t row_bytes = format_bytes(cache->keys.format, cache->keys.width + cache->values.width) + 4 * cache->rope.width;
-    prefetch_lay_out(&work->ahead, memory, keys * (2 * row_bytes / LINE_BYTES + 6));
+    /* Memory is slow to start a stream, so where one head's share of a page is short, its neighbours come too. */
+    int64_t stretch = most(llabs(cache->keys.head_stride), 1);
+    work->fetched_heads = (int)most(least(least(STREAM_BYTES / stretch, FETCHED_BYTES / (keys * row_bytes)), task->heads), 1);
+    prefetch_lay_out(&work->ahead, memory, work->fetched_heads * keys * (2 * row_bytes / LINE_BYTES + 6));
 
     work->panel_count = (int)ceil_div(task->rows, wide ? PANEL : 4);
     work->panels = arena_take(memory, (size_t)task->heads * work->panel_count * sizeof(query_panel));
@@ -145,11 +153,20 @@ static void attend_panel(workspace *work, query_panel *panel, const kv_tile *til
     output_product(values, first, keys, panel->shape, scores, panel->keep, panel->output, &work->ahead);
 }
 
-static void prefetch_head(workspace *work, const kv_tile *tile, int head) {
+/* Queues what follows the heads that start at `head`: the tile's next heads, or the next tile's first. */
+static void prefetch_following(workspace *work, const kv_tile *tile, const kv_tile *next, int head) {
     const ts_cache *cache = work->call->cache;
-    prefetch_rows(&work->ahead, &cache->keys, tile, head);
-    if (cache->rope.width) prefetch_rows(&work->ahead, &cache->rope, tile, head);
-    if (!cache->values_are_keys) prefetch_rows(&work->ahead, &cache->values, tile, head);
+    const ts_attention_task *task = work->task;
+    int64_t current = least(work->fetched_heads, task->heads - head);
+    head += work->fetched_heads;
+    if (head >= task->heads) tile = next, head = 0;
+    if (tile) {
+        int heads = (int)least(work->fetched_heads, task->heads - head);
+        prefetch_rows(&work->ahead, &cache->keys, tile, task->head + head, heads);
+        if (cache->rope.width) prefetch_rows(&work->ahead, &cache->rope, tile, task->head + head, heads);
+        if (!cache->values_are_keys) prefetch_rows(&work->ahead, &cache->values, tile, task->head + head, heads);
+    }
+    prefetch_start(&work->ahead, 2 * work->panel_count * current);
 }
 
 static void attend_head(workspace *work, const kv_tile *tile, int head) {
@@ -241,9 +258,7 @@ static int64_t run_task(const void *context, int64_t index) {
         kv_tile *tile = &work.tiles[walked % 2], *next = &work.tiles[1 - walked % 2];
         more = find_kv_tile(next, call, task, tile->end);
         for (int head = 0; tile->keys && head < task->heads; head++) {
-            if (head + 1 < task->heads) prefetch_head(&work, tile, task->head + head + 1);
-            else if (more) prefetch_head(&work, next, task->head);
-            prefetch_start(&work.ahead, 2 * work.panel_count);
+            if (head % work.fetched_heads == 0) prefetch_following(&work, tile, more ? next : NULL, head);
             attend_head(&work, tile, head);
         }
     }

@@ -82,14 +82,15 @@ static void multiply_k_tile(workspace *work, stored_tile *tile, int64_t k_begin,
     bool transposed = work->call->transposed;
     int64_t first = transposed ? k_begin : task->column, count = transposed ? depth : task->columns;
     load_inputs(work, tile, k_begin, depth);
-    for (int64_t block = 0; block < count; block += BLOCK_ROWS) {
-        int64_t size = least(BLOCK_ROWS, count - block), rest = count - block - size;
+    int64_t block_rows = work->wide || transposed ? BLOCK_ROWS : DOT_SUMS; /* few rows take long K tiles */
+    for (int64_t block = 0; block < count; block += block_rows) {
+        int64_t size = least(block_rows, count - block), rest = count - block - size;
         const uint8_t *next = plane_row(tile->plane, 0, 0, first + (rest || transposed ? block + size : 0));
         if (!rest && k_begin + depth < task->k_end) { /* the next K tile */
             rest = transposed ? task->k_end - k_begin - depth : count;
             if (!transposed) next += format_bytes(tile->plane->format, depth);
         }
-        take_rows(work, tile, first + block, size, next, least(rest, BLOCK_ROWS));
+        take_rows(work, tile, first + block, size, next, least(rest, block_rows));
         for (int row = 0; row < task->rows; row += work->step) {
             panel_shape shape = next_panel(task->rows - row, work->wide);
             float *inputs = work->inputs + row / work->step * work->input_floats;

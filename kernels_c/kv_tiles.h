@@ -131,21 +131,23 @@ static void gather_rows(stored_tile *stored, float *const terms[2], const kv_til
     tile_ready(stored, key);
 }
 
-static void prefetch_rows(prefetcher *ahead, const ts_plane *plane, const kv_tile *tile, int head) {
+/* Queues the tile's rows of `heads` heads, in as few spans as their layout allows. */
+static void prefetch_rows(prefetcher *ahead, const ts_plane *plane, const kv_tile *tile, int head, int heads) {
     int chunks = is_chunked(plane) ? (plane->width + plane->chunk - 1) / plane->chunk : 1;
-    int64_t bytes = format_bytes(plane->format, least(plane->chunk, plane->width));
-    bool adjacent = plane->row_stride == bytes;
+    int64_t chunk_bytes = format_bytes(plane->format, chunks > 1 ? plane->chunk : plane->width);
     for (const key_run *run = tile->runs; run < tile->runs + tile->run_count; run++) {
+        int64_t bytes = chunk_bytes, rows = run->keys, pieces = chunks, blocks = heads;
+        if (plane->row_stride == bytes) bytes *= rows, rows = 1;
+        if (plane->chunk_stride == bytes) bytes *= pieces, pieces = 1;
+        if (plane->head_stride == bytes) bytes *= blocks, blocks = 1;
         const uint8_t *first = plane_row(plane, run->page, head, run->row);
-        if (plane->terms)
-            prefetch_add(ahead, plane_terms(plane, run->page, head, run->row), 4 * plane->terms * run->keys);
-        if (adjacent && plane->chunk_stride == run->keys * bytes) { /* a whole NZ page */
-            prefetch_add(ahead, first, chunks * run->keys * bytes);
-            continue;
-        }
-        for (int64_t chunk = 0; chunk < chunks; chunk++)
-            for (int i = 0; i < (adjacent ? 1 : run->keys); i++)
-                prefetch_add(ahead, first + chunk * plane->chunk_stride + i * plane->row_stride,
-                             adjacent ? run->keys * bytes : bytes);
+        for (int64_t block = 0; block < blocks; block++, first += plane->head_stride)
+            for (int64_t piece = 0; piece < pieces; piece++)
+                for (int64_t row = 0; row < rows; row++)
+                    prefetch_add(ahead, first + piece * plane->chunk_stride + row * plane->row_stride, bytes);
+        if (!plane->terms) continue;
+        int joined = run->keys == plane->page_size ? heads : 1;
+        for (int i = 0; i < heads; i += joined)
+            prefetch_add(ahead, plane_terms(plane, run->page, head + i, run->row), 4 * plane->terms * run->keys * joined);
     }
 }

@@ -74,7 +74,8 @@ def _launch(
     dtype: Any,
     schedule: Schedule | None,
     threads: int,
-    exact: bool,
+    exact: bool = False,
+    transposed: bool = False,
 ) -> _Launch:
     check_matrix("x", x_shape, "M, K")
     check_matrix("w", w_shape, "N, K")
@@ -83,7 +84,8 @@ def _launch(
             f"x is {x_shape} and w is {w_shape}, but they must be [M, K] and [N, K], with one batch"
         )
     batch = x_shape[0] if len(x_shape) == 3 else 1
-    problem = Matmul(m=x_shape[-2], n=w_shape[-2], k=x_shape[-1], batch=batch, dtype=dtype)
+    *_, m, k = x_shape
+    problem = Matmul(m=m, n=w_shape[-2], k=k, batch=batch, dtype=dtype, transpose_w=transposed)
     return _Launch(problem, schedule, threads, exact)
 
 
@@ -172,10 +174,10 @@ def _joined(splits: Array) -> Array:
 
 def _plain(x: Array, w: Array, schedule: Schedule | None, threads: int) -> Array:
     dtype = w.dtype if w.dtype in FLOAT_FORMATS else F32
-    launch = _launch(x.shape, w.shape, FLOAT_FORMATS[dtype], schedule, threads, False)
     if w.dtype != dtype or w.itemsize not in w.strides[-2:]:
         w = contiguous(w, dtype)
-    transposed = w.strides[-1] != w.itemsize and w.shape[-1] > 1
+    transposed = w.ndim > 1 and w.strides[-1] != w.itemsize and w.shape[-1] > 1
+    launch = _launch(x.shape, w.shape, FLOAT_FORMATS[dtype], schedule, threads, transposed=transposed)
     plane = ffi.new("ts_plane *")
     plane.codes, plane.format = pointer(w), FORMAT_CODES[FLOAT_FORMATS[dtype]]
     plane.head_stride, plane.row_stride = w.strides[0], w.strides[-1 if transposed else -2]

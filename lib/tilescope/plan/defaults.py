@@ -1,7 +1,7 @@
 """The default schedule of the C kernels: a cheap rule.
 
-Whatever changes the order of summation (tile_q, tile_kv, the split, tile_k) is taken from a sequence's or
-a weight's own shape. Only what cannot change a bit (task_heads, tile_n, order) looks at batch and threads.
+In attention, whatever changes the order of summation (tile_q, tile_kv, the split) is taken from a sequence's
+own shape. Only what cannot change a bit (task_heads, order) looks at batch-mates and threads.
 """
 
 import os
@@ -13,6 +13,7 @@ from tilescope.plan.tiling import UNBOUNDED, Ints, ceil_div, round_up
 from tilescope.spec.problem import Attention, Matmul, Problem
 from tilescope.spec.schedule import Schedule
 
+FEW_ROWS = 12  # up to here C decodes inside the load; past it, a tile at a time (kernels_c/panels.h)
 _TASKS_PER_THREAD = 4  # enough that the last task leaves little idle time
 _TASKS_PER_SEQUENCE = 4  # so that one short sequence can still use a few cores
 _SHORTEST_SPLIT = 256  # keys
@@ -61,5 +62,8 @@ def _attention(problem: Attention, wanted_tasks: int) -> Schedule:
 def _matmul(problem: Matmul, wanted_tasks: int) -> Schedule:
     tile_m = ceil_div(problem.m, ceil_div(problem.m, 256))
     column_tasks = ceil_div(2 * wanted_tasks, problem.batch * ceil_div(problem.m, tile_m))
-    tile_n = min(256, round_up(ceil_div(problem.n, column_tasks), 64))
-    return Schedule(tile_m=tile_m, tile_n=tile_n, tile_k=512, split_k=0, order="columns", swizzle=1)
+    tile_n = min(1024 if problem.transpose_w else 256, round_up(ceil_div(problem.n, column_tasks), 64))
+    # Long stretches of weights stream fastest. Only many float rows need a decoded tile that stays in L2.
+    decoded = problem.activation_bits > 8 and tile_m > FEW_ROWS
+    tile_k = 1024 if decoded else 16384 if tile_m <= 4 else 4096
+    return Schedule(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, split_k=0, order="columns", swizzle=1)
