@@ -1,5 +1,6 @@
 """Turns what users pass into NumPy arrays that C can read, or says why not."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,7 @@ def as_array(name: str, given: Any) -> Array:
             return np.asarray(given)
         tensor = given.detach()
         if stored := _TORCH_ONLY.get(str(tensor.dtype)):
-            import torch  # the caller has loaded it
-
+            torch = sys.modules["torch"]
             bits = tensor.view(torch.int16 if stored.bits == 16 else torch.int8)
             return np.asarray(bits.numpy().view(stored.storage))
         return np.asarray(tensor.numpy())
@@ -54,6 +54,17 @@ def integers(name: str, given: Any, axes: int) -> Array:
             f"{name} has shape {array.shape}, but must have {axes} ax{'is' if axes == 1 else 'es'}"
         )
     return array if array.size else array.astype(np.int64)
+
+
+def first_outside(values: Array, lowest: int, end: int) -> int | None:
+    """The index of the first of some integers that is not in [lowest, end)."""
+    if len(values) == 0:
+        return None
+    if (
+        lowest <= values.item(values.argmin()) and values.item(values.argmax()) < end
+    ):  # quicker than min and max
+        return None
+    return next(index for index, value in enumerate(values.tolist()) if not lowest <= value < end)
 
 
 def check_size(name: str, size_bytes: int, limit: int = MAX_BYTES) -> None:

@@ -7,10 +7,10 @@ import numpy as np
 
 from tilescope.kernels import native
 from tilescope.kernels.arrays import (
+    F32,
     Array,
     as_array,
     broadcast,
-    check_size,
     contiguous,
     integers,
     is_float,
@@ -29,6 +29,7 @@ from tilescope.spec.limits import MAX_LENGTH
 from tilescope.spec.masks import BlockSparse
 from tilescope.spec.schedule import Schedule
 
+_OPTIONS = ("scale", "causal", "window", "softcap", "chunk", "sparse", "clamp", "alibi")
 _MAX_ROWS = 1 << 30  # query tokens times heads; C counts them, and their shared-prefix copies, in int32
 
 
@@ -77,40 +78,34 @@ def paged_attention(
     table, kv_lens = integers("block_table", block_table, 2), integers("kv_lens", kv_lens, 1)
     q_lens = None if q_lens is None else integers("q_lens", q_lens, 1)
     threads = native.thread_count(threads)
-    fields: dict[str, Any] = {
-        "scale": scale, "causal": causal, "window": window, "softcap": softcap, "chunk": chunk,
-        "sparse": sparse, "clamp": clamp, "alibi": alibi or (None if alibi_slopes is None else "linear"),
-    }  # fmt: skip
     shapes = cache._shape, q.shape[:2], table.shape
+    if alibi is None and alibi_slopes is not None:
+        alibi = "linear"
+    options = scale, causal, window, softcap, chunk, sparse, clamp, alibi  # as _OPTIONS names them
 
     lists = None
     if mask is None and bias is None and indices is None and active is None and shared_prefix is None:
         lengths = tuple(kv_lens.tolist()), None if q_lens is None else tuple(q_lens.tolist())
         try:
-            launch = _remembered_launch(shapes, lengths, schedule, threads, **fields)
+            launch = _remembered_launch(shapes, lengths, options, schedule, threads)
         except TypeError:  # a list or an array among the options cannot be a key
-            launch = _remembered_launch.__wrapped__(shapes, lengths, schedule, threads, **fields)
+            launch = _remembered_launch.__wrapped__(shapes, lengths, options, schedule, threads)
     else:
+        problem = _problem(shapes, kv_lens, q_lens, options)
         if active is not None:
-            fields["inactive"] = _inactive(active, len(table))
+            problem = problem.replace(inactive=_inactive(active, len(table)))
         if shared_prefix is not None:
-            fields["shared_prefix"] = as_array("shared_prefix", shared_prefix)
-        problem = _problem(shapes, kv_lens, q_lens, fields)
+            problem = problem.replace(shared_prefix=as_array("shared_prefix", shared_prefix))
         if indices is not None:
             lists = key_lists(indices, problem.q_lens, problem.kv_lens)
             problem = problem.replace(top_k=lists.shape[1])
         bias = additive_mask(mask, bias, len(q), problem.heads, int(problem.kv_lens.max()))
-        seen = (
-            None if bias is None else np.broadcast_to((bias != -np.inf).any(axis=1), (len(q), bias.shape[2]))
-        )
-        plan = plan_attention(
-            problem, schedule, threads, seen=seen, prefix_groups=_prefix_groups(problem, table)
-        )
+        seen, groups = _seen_keys(bias, len(q)), _prefix_groups(problem, table)
+        plan = plan_attention(problem, schedule, threads, seen=seen, prefix_groups=groups)
         launch = AttentionLaunch(plan, table.shape[1], threads)
 
-    out, lse = _run(
-        launch, q, cache, launch.checked_table(table, cache.pages), bias, lists, alibi_slopes, sinks
-    )
+    table = launch.checked_table(table, cache.pages)
+    out, lse = _run(launch, q, cache, table, bias, lists, alibi_slopes, sinks)
     return (out, lse) if return_lse else out
 
 
@@ -137,7 +132,7 @@ def _queries(given: Any, cache: KVCache, q_scale: Any, q_dtype: str, logn: Any) 
     return q
 
 
-def _problem(shapes: Any, kv_lens: Any, q_lens: Any, fields: dict[str, Any]) -> Attention:
+def _problem(shapes: Any, kv_lens: Any, q_lens: Any, options: tuple[Any, ...]) -> Attention:
     (kv_heads, head_dim, v_dim, page_size), (tokens, heads), (batch, _) = shapes
     for name, lens in (("kv_lens", kv_lens), ("q_lens", q_lens)):
         if lens is not None and len(lens) != batch:
@@ -155,16 +150,17 @@ def _problem(shapes: Any, kv_lens: Any, q_lens: Any, fields: dict[str, Any]) -> 
         raise InputError(f"q has {heads} heads, which must be a multiple of the cache's {kv_heads} kv_heads")
     return Attention(
         batch=batch, kv_len=kv_lens, q_len=1 if q_lens is None else q_lens, heads=heads,
-        kv_heads=kv_heads, head_dim=head_dim, v_dim=v_dim, page_size=page_size, **fields,
+        kv_heads=kv_heads, head_dim=head_dim, v_dim=v_dim, page_size=page_size,
+        **dict(zip(_OPTIONS, options, strict=True)),
     )  # fmt: skip
 
 
-@lru_cache(maxsize=32, typed=True)
+@lru_cache(maxsize=32)
 def _remembered_launch(
-    shapes: Any, lengths: Any, schedule: Schedule | None, threads: int, **fields: Any
+    shapes: Any, lengths: Any, options: tuple[Any, ...], schedule: Schedule | None, threads: int
 ) -> AttentionLaunch:
     """Every layer of a model meets the same shapes and lengths in one step, so they are planned once."""
-    plan = plan_attention(_problem(shapes, lengths[0], lengths[1], fields), schedule, threads)
+    plan = plan_attention(_problem(shapes, lengths[0], lengths[1], options), schedule, threads)
     return AttentionLaunch(plan, shapes[2][1], threads)
 
 
@@ -173,6 +169,13 @@ def _inactive(active: Any, batch: int) -> Array:
     if flags.shape != (batch,) or flags.dtype.kind not in "biu":
         raise InputError(f"active must be {batch} booleans, one for each sequence")
     return np.flatnonzero(flags == 0)
+
+
+def _seen_keys(bias: Array | None, tokens: int) -> Array | None:
+    """[token, key]: whether any head sees the key."""
+    if bias is None:
+        return None
+    return np.broadcast_to((bias != -np.inf).any(axis=1), (tokens, bias.shape[2]))
 
 
 def _prefix_groups(problem: Attention, table: Array) -> Array | None:
@@ -195,25 +198,22 @@ def _run(
     sinks: Any,
 ) -> tuple[Array, Array]:
     problem = launch.plan.problem
-    scale, keys = problem.softmax_scale, cache._planes[0]
+    keys = cache._planes[0]
     values = keys if cache.spec.latent_dim else cache._planes[1]
     shift = options = None
     if keys.channel_scale is not None:
         q, shift = _fold_key_channels(q, keys, problem)
-    changed = problem.softcap or problem.clamp or problem.alibi or problem.sparse or problem.top_k
-    if changed or bias is not None or sinks is not None or shift is not None:
+    if launch.has_options or bias is not None or sinks is not None or shift is not None:
         options = score_options(launch.plan, bias, lists, slopes, sinks, shift)
 
-    check_size("the result", launch.tokens * problem.heads * problem.value_dim * 4)
-    out = np.empty((launch.tokens, problem.heads, problem.value_dim), np.float32)
-    lse = np.empty((launch.tokens, problem.heads), np.float32)
+    out, lse = np.empty(launch.out_shape, F32), np.empty(launch.out_shape[:2], F32)
     native.run_waves(
         native.build().attention, launch.waves(), cache._native, options.native if options else ffi.NULL,
-        ffi.from_buffer(FLOATS, q), scale, ffi.from_buffer(INT32S, table), table.shape[1],
+        ffi.from_buffer(FLOATS, q), launch.scale, ffi.from_buffer(INT32S, table), table.shape[1],
         ffi.from_buffer(FLOATS, out), ffi.from_buffer(FLOATS, lse),
     )  # fmt: skip
 
-    if (own := launch.own_tokens) < launch.tokens:
+    if (own := launch.own_tokens) < len(out):
         sharing = launch.plan.tokens["source"][own:]
         out[sharing], lse[sharing] = merge_states([out[own:], out[sharing]], [lse[own:], lse[sharing]])
         out, lse = out[:own], lse[:own]

@@ -1,10 +1,11 @@
 """An attention plan made ready for C: its tasks in waves, and the table entries that they will read."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tilescope.kernels.arrays import Array, check_size
+from tilescope.kernels.arrays import Array, check_size, first_outside
 from tilescope.kernels.native import Wave, ffi, pointer, threads_worth
 from tilescope.plan.attention import AttentionPlan
 from tilescope.plan.tiling import ceil_div, unroll
@@ -23,7 +24,10 @@ class AttentionLaunch:
         problem, tiles = plan.problem, plan.tiles
         self.plan = plan
         self.own_tokens = int(problem.q_lens.sum())
-        self.tokens = len(plan.tokens)
+        self.out_shape = len(plan.tokens), problem.heads, problem.value_dim
+        check_size("the result", 4 * math.prod(self.out_shape))
+        self.scale = problem.softmax_scale
+        self.has_options = any((problem.softcap, problem.clamp, problem.alibi, problem.sparse, problem.top_k))
         self._entries = self._table_entries(table_width)
 
         rows = tiles.rows * float(problem.kv_heads)
@@ -49,11 +53,8 @@ class AttentionLaunch:
     def checked_table(self, table: Array, pages: int) -> Array:
         """A private int32 copy in which every entry that C will read is a page of the cache."""
         copy = table.copy()
-        used = copy.take(self._entries)
-        # As unsigned numbers, the negative ones are huge.
-        unsigned = used.view(np.uint32) if used.dtype == np.int32 else used.astype(np.uint64)
-        if np.maximum.reduce(unsigned, initial=0) >= pages:
-            sequence, entry = divmod(int(self._entries[np.argmax(unsigned >= pages)]), table.shape[1])
+        if (place := first_outside(copy.take(self._entries), 0, pages)) is not None:
+            sequence, entry = divmod(int(self._entries[place]), table.shape[1])
             raise InputError(
                 f"block_table[{sequence}, {entry}] is {copy[sequence, entry]}, but sequence {sequence} "
                 f"reads that page and the cache has pages 0 to {pages - 1}"

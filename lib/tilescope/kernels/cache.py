@@ -8,9 +8,17 @@ from typing import Any
 import numpy as np
 
 from tilescope.kernels import native
-from tilescope.kernels.arrays import Array, broadcast, check_size, contiguous_floats, integers, numbers
+from tilescope.kernels.arrays import (
+    Array,
+    broadcast,
+    check_size,
+    contiguous_floats,
+    first_outside,
+    integers,
+    numbers,
+)
 from tilescope.kernels.foreign import foreign_blocks, foreign_format
-from tilescope.kernels.native import FORMAT_CODES, INT64S, ffi, pointer
+from tilescope.kernels.native import BYTES, FORMAT_CODES, INT64S, ffi, pointer
 from tilescope.kernels.planes import Plane
 from tilescope.spec.errors import InputError
 from tilescope.spec.formats import FORMATS
@@ -103,6 +111,9 @@ class KVCache:
         elif not spec.latent_dim:
             parts |= {"values": planes[1].fields(), "values_are_keys": 0}
         self._native = ffi.new("ts_cache *", parts)
+        self._key_planes = [ffi.addressof(self._native, part) for part in ("keys", "rope") if part in parts]
+        self._value_planes = [ffi.addressof(self._native, "values")]
+        self._writable = all(plane.blocks.flags.writeable for plane in planes)
         # All that a plan depends on, in a form that hashes quickly.
         self._shape = (spec.kv_heads, spec.head_dim, spec.value_dim, spec.page_size)
         return self
@@ -128,7 +139,7 @@ class KVCache:
         return sum(array.nbytes for plane in self._planes for array in plane.arrays)
 
     def __repr__(self) -> str:
-        return f"KVCache(pages={self.pages}, {self._spec.__repr_str__(', ')})"  # type: ignore[misc]
+        return f"KVCache(pages={self.pages}, spec={self._spec!r})"
 
     def slots(self, table_row: Any, positions: Any) -> Array:
         """The slots of `positions` in the sequence whose pages are `table_row`."""
@@ -148,24 +159,24 @@ class KVCache:
             raise InputError("v is missing; only an MLA cache (latent_dim) or write_keys stores k alone")
         keys = self._rows("k", k, len(slots), spec.head_dim)
         values = None if v is None else self._rows("v", v, len(slots), spec.value_dim)
-        self._store("k", slots, keys, [self._native.keys, self._native.rope])
+        self._store("k", slots, keys, self._key_planes)
         if values is not None:
-            self._store("v", slots, values, [self._native.values])
+            self._store("v", slots, values, self._value_planes)
 
     def write_keys(self, slots: Any, k: Any) -> None:
         """As `write`, but leaves the values as they are."""
         slots = self._checked_slots(slots)
         self._check_writable()
         keys = self._rows("k", k, len(slots), self._spec.head_dim)
-        self._store("k", slots, keys, [self._native.keys, self._native.rope])
+        self._store("k", slots, keys, self._key_planes)
 
     def read(self, slots: Any) -> tuple[Array, Array]:
         """The stored (k, v) as float32 [tokens, kv_heads, width]. Slot -1 gives zeros."""
         spec, slots = self._spec, self._checked_slots(slots)
-        keys = self._load(slots, [self._native.keys, self._native.rope])
-        return keys, keys[..., : spec.latent_dim] if spec.latent_dim else self._load(
-            slots, [self._native.values]
-        )
+        keys = self._load(slots, self._key_planes)
+        if spec.latent_dim:
+            return keys, keys[..., : spec.latent_dim]
+        return keys, self._load(slots, self._value_planes)
 
     def copy_pages(self, source: Any, target: Any) -> None:
         """Page source[i] is copied to target[i], with its scales. All are read before any is written."""
@@ -192,7 +203,7 @@ class KVCache:
             plane.fill_nan()
 
     def _check_writable(self) -> None:
-        if not all(plane.blocks.flags.writeable for plane in self._planes):
+        if not self._writable:
             raise InputError("this cache wraps read-only arrays; wrap writable ones to change it")
 
     def _checked_slots(self, given: Any) -> Array:
@@ -214,10 +225,11 @@ class KVCache:
 
     def _store(self, name: str, slots: Array, source: tuple[Array, str], planes: list[Any]) -> None:
         rows, dtype = source
+        start = ffi.from_buffer(BYTES, rows.view(np.uint8))
         threads, column = _copy_threads(rows.size), 0
-        for plane in (plane for plane in planes if plane.width):
+        for plane in planes:
             status = native.build().write_cache(
-                ffi.addressof(plane), ffi.from_buffer(INT64S, slots), len(slots), pointer(rows[..., column:]),
+                plane, ffi.from_buffer(INT64S, slots), len(slots), start + column * rows.itemsize,
                 FORMAT_CODES[dtype], rows.shape[2] * rows.itemsize, threads,
             )  # fmt: skip
             if status == _OVERFLOWED:
@@ -232,9 +244,9 @@ class KVCache:
         check_size("the result", len(slots) * self._spec.kv_heads * width * 4)
         rows = np.empty((len(slots), self._spec.kv_heads, width), np.float32)
         threads, column = _copy_threads(rows.size), 0
-        for plane in (plane for plane in planes if plane.width):
+        for plane in planes:
             status = native.build().read_cache(
-                ffi.addressof(plane), ffi.from_buffer(INT64S, slots), len(slots), pointer(rows[..., column:]),
+                plane, ffi.from_buffer(INT64S, slots), len(slots), pointer(rows[..., column:]),
                 width * 4, threads,
             )  # fmt: skip
             native.succeeded(status)
@@ -243,13 +255,12 @@ class KVCache:
 
 
 def _copy_threads(values: int) -> int:
-    return native.threads_worth(native.thread_count(None), values * _COPY_WORK)
+    return native.threads_worth(None, values * _COPY_WORK)
 
 
 def _check_range(name: str, values: Array, lowest: int, end: int, hint: str) -> None:
-    if len(values) and not (lowest <= int(values.min()) and int(values.max()) < end):
-        bad = next(value for value in values.tolist() if not lowest <= value < end)
-        raise InputError(f"{name} holds {bad}, outside {lowest} to {end - 1}; {hint}")
+    if (place := first_outside(values, lowest, end)) is not None:
+        raise InputError(f"{name} holds {values[place]}, outside {lowest} to {end - 1}; {hint}")
 
 
 def _spec(terms: tuple[Terms, Terms], **fields: Any) -> CacheSpec:

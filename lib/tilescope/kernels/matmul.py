@@ -227,8 +227,8 @@ def _packed(
     )
     native.succeeded(
         kernels.pack_activations(
-            w._native, quantizer, ffi.from_buffer(BYTES, source), FORMAT_CODES["int8" if are_codes else "f32"],
-            rows, packed_x, launch.threads,
+            w._native, quantizer, ffi.from_buffer(BYTES, source),
+            FORMAT_CODES["int8" if are_codes else "f32"], rows, packed_x, launch.threads,
         )
     )  # fmt: skip
     out = np.empty(launch.shape, _INT32 if exact else F32)

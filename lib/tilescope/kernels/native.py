@@ -74,9 +74,10 @@ def thread_count(threads: int | None) -> int:
     return int(threads)
 
 
-def threads_worth(threads: int, work: float) -> int:
+def threads_worth(threads: int | None, work: float) -> int:
     """Fewer threads for a small call. `work` is in multiply-adds; a thread's wake-up costs about 2^18."""
-    return max(1, min(threads, int(work) >> 18))
+    worth = int(work) >> 18
+    return 1 if worth < 2 else min(worth, threads or thread_count(None))
 
 
 def pointer(array: NDArray[Any] | None, to: str = "void") -> Any:

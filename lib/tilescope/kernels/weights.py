@@ -44,7 +44,7 @@ class PackedWeights:
             (contiguous(weights, _INT8), "int8") if weights.dtype == _INT8 else contiguous_floats(weights)
         )
         how = ffi.new("ts_quantizer *", [bits, zero is None, given, pointer(scale), pointer(zero)])
-        threads = native.threads_worth(native.thread_count(None), weights.size * _PACK_WORK)
+        threads = native.threads_worth(None, weights.size * _PACK_WORK)
         native.succeeded(
             self._build.pack_weights(
                 self._native, how, pointer(source), FORMAT_CODES[dtype], self._batch, threads

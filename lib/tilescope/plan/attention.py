@@ -98,7 +98,7 @@ class AttentionPlan:
         else:
             assert self.seen is not None
             by_class = np.logical_or.reduceat(self.seen[:, : starts[-1] + self.tile_kv], starts, axis=1)
-            classes = np.arange(tokens)
+            classes = np.arange(tokens, dtype=np.int32)
         first = self.first_row // problem.group
         tile, index = unroll((self.first_row + self.tiles.rows - 1) // problem.group - first + 1)
         # Tokens of one class in one tile count once, which keeps this small for a long image.
