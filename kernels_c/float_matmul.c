@@ -25,27 +25,35 @@ typedef struct {
     float *inputs;      /* [panel][input_floats]: x, for the current K tile */
     float *sums;        /* [panel][sum_floats] */
     int64_t input_floats, sum_floats;
+    ts_plane planes[2]; /* for a whole K tile, and for the last, which may be narrower */
+    stored_tile tiles[2];
     prefetcher ahead;
 } workspace;
+
+/* A K tile sees w as a plane of just its own columns; so does a whole task, if w is transposed. */
+static ts_plane columns_of(const workspace *work, int64_t k_begin, int64_t depth) {
+    const ts_grid_task *task = work->task;
+    bool transposed = work->call->transposed;
+    ts_plane part = *work->call->w;
+    part.codes += task->batch * part.head_stride + format_bytes(part.format, transposed ? task->column : k_begin);
+    part.width = part.chunk = transposed ? task->columns : (int32_t)depth;
+    return part;
+}
 
 static void lay_out(workspace *work, arena *memory) {
     const ts_grid_task *task = work->task;
     int64_t panels = ceil_div(task->rows, work->step);
-    int width = work->call->transposed ? task->columns : (int)work->depth;
     panel_shape largest = next_panel(task->rows, work->wide);
     work->input_floats = panel_floats(largest, work->depth);
     work->sum_floats = panel_floats(largest, task->columns + KEY_PADDING);
     work->inputs = arena_take(memory, panels * work->input_floats * sizeof(float));
     work->sums = arena_take(memory, panels * work->sum_floats * sizeof(float));
-    prefetch_lay_out(&work->ahead, memory, BLOCK_ROWS * (width / 16 + 2));
-}
-
-/* Each K tile (or, if transposed, each task) sees w as a plane of just its own columns. */
-static ts_plane columns_of(const workspace *work, int64_t first, int64_t count) {
-    ts_plane part = *work->call->w;
-    part.codes += work->task->batch * part.head_stride + format_bytes(part.format, first);
-    part.width = part.chunk = (int32_t)count;
-    return part;
+    int64_t depths[2] = {work->depth, (task->k_end - task->k_begin - 1) % work->depth + 1};
+    for (int i = 0; i < 2; i++) {
+        work->planes[i] = columns_of(work, task->k_begin, depths[i]);
+        tile_lay_out(&work->tiles[i], memory, &work->planes[i], work->planes[i].width, BLOCK_ROWS, work->wide);
+    }
+    prefetch_lay_out(&work->ahead, memory, BLOCK_ROWS * (work->planes[0].width / 16 + 2));
 }
 
 /* Makes `count` rows from `first` the tile, and queues `following` rows from `next` for prefetch. */
@@ -126,28 +134,20 @@ static int64_t run_task(const void *context, int64_t index) {
     workspace work = {.call = call, .task = task, .wide = task->rows > FEW_ROWS};
     work.step = work.wide ? PANEL : 4;
     work.depth = least(call->plan->tile_k, task->k_end - task->k_begin);
-
-    /* The last K tile may be narrower than the rest, so it is a tile of its own. */
-    int64_t last_depth = (task->k_end - task->k_begin - 1) % work.depth + 1, walked = 0;
-    ts_plane planes[2];
-    stored_tile tiles[2];
     arena memory = {0};
-    for (int pass = 0; pass < 2; pass++) {
-        if (pass && !arena_open(&memory)) return OUT_OF_MEMORY;
-        lay_out(&work, &memory);
-        for (int i = 0; i < 2; i++) {
-            planes[i] = columns_of(&work, task->column * call->transposed, call->transposed ? task->columns : i ? last_depth : work.depth);
-            tile_lay_out(&tiles[i], &memory, &planes[i], planes[i].width, BLOCK_ROWS, work.wide);
-        }
-    }
+    lay_out(&work, &memory);
+    if (!arena_open(&memory)) return OUT_OF_MEMORY;
+    lay_out(&work, &memory);
+
+    int64_t walked = 0;
     memset(work.sums, 0, ceil_div(task->rows, work.step) * work.sum_floats * sizeof(float));
     for (int64_t k = task->k_begin; k < task->k_end; k += work.depth, walked++) {
         int64_t depth = least(work.depth, task->k_end - k);
         bool narrower = depth < work.depth;
-        if (!call->transposed) planes[narrower] = columns_of(&work, k, depth);
-        multiply_k_tile(&work, &tiles[narrower], k, depth);
+        work.planes[narrower] = columns_of(&work, k, depth);
+        multiply_k_tile(&work, &work.tiles[narrower], k, depth);
     }
-    store_sums(&work, &tiles[0]);
+    store_sums(&work, &work.tiles[0]);
     return walked;
 }
 

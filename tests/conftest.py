@@ -1,11 +1,15 @@
 import importlib
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import peers
+
+sys.path.append(str(peers.FOLDER))
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -33,7 +37,7 @@ def need_module():
         try:
             return importlib.import_module(name)
         except ModuleNotFoundError:
-            _missing(f"needs the {name} package; see docs/development.md")
+            _missing(f"needs the {name} package; docs/development.md says how to install it")
 
     return need
 

@@ -9,6 +9,7 @@ import venv
 from pathlib import Path
 
 HOME = Path(__file__).parents[1] / ".venv-peers"
+FOLDER = HOME / "lib" / f"python{sys.version_info.major}.{sys.version_info.minor}" / "site-packages"
 PACKAGES = {
     "torch": ["torch==2.13.0"],
     "transformers": ["transformers>=5"],
@@ -19,14 +20,13 @@ PACKAGES = {
 
 def install(*names):
     """Returns the folder to append to sys.path."""
-    folder = HOME / "lib" / f"python{sys.version_info.major}.{sys.version_info.minor}" / "site-packages"
-    if not folder.exists():
+    if not FOLDER.exists():
         venv.create(HOME, with_pip=True, clear=True, symlinks=True)
     for name in names:
-        if not (folder / name).exists():
+        if not (FOLDER / name).exists():
             command = [HOME / "bin" / "python", "-m", "pip", "install", "--quiet", *PACKAGES[name]]
             subprocess.run(command, check=True, stdout=sys.stderr)
-    return folder
+    return FOLDER
 
 
 if __name__ == "__main__":

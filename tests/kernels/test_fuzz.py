@@ -1,4 +1,4 @@
-"""Whatever is passed, a kernel call gives an answer or a ValueError. CI also runs this under ASan and UBSan."""
+"""Whatever is passed, a kernel call gives an answer or a ValueError. CI also runs this under ASan."""
 
 import contextlib
 import warnings

@@ -186,11 +186,11 @@ def random_cases(count, seed):
         if kind == "prefill":
             lengths = (int(rng.integers(300, 1500)),)
         else:
-            lengths = pick(
-                rng.integers(8000, 40000, 1), rng.integers(100, 5000, rng.integers(2, 17))
-            ).tolist()
+            ragged = rng.integers(100, 5000, rng.integers(2, 17))
+            lengths = pick(rng.integers(8000, 40000, 1), ragged).tolist()
+        width = pick(64, 72, 80, 96, 100, 128, 192, 256)
         case = Attention(
-            tuple(lengths), group * kv_heads, kv_heads, pick(64, 72, 80, 96, 100, 128, 192, 256), pick("f16", "bf16"),
+            tuple(lengths), group * kv_heads, kv_heads, width, pick("f16", "bf16"),
             q_len=lengths[0] if kind == "prefill" else 1, page_size=pick(1, 2, 4, 16, 24, 64, 256),
             layout=pick("nd", "nd", "nz"),
         )  # fmt: skip
