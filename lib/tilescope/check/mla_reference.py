@@ -12,7 +12,7 @@ from tilescope.check.reference import Floats
 from tilescope.check.row_reference import rms_norm, rope, rounded, wide
 from tilescope.spec.mla import MlaLayer
 
-_BLOCK = 1 << 17  # weights widened at once
+_BLOCK = 1 << 20  # weights widened at once; many small BLAS calls crawl on a busy machine
 
 
 @dataclass(frozen=True, eq=False)

@@ -66,9 +66,7 @@ class MlaRunner:
         model = model if isinstance(model, Model) else load_model(model)
         layer = MlaLayer(**mla_fields(model) | fields)
         if "longcat" in model.family:
-            raise InputError(
-                f"{model.name} scales its latents; fold that into the norms' weights and use MlaRunner"
-            )
+            raise InputError(f"{model.name} scales its latents; fold that into the norms, and use MlaRunner")
         rope = next(kind.rope for kind in model.kinds if kind.mla)
         if rope is None:  # its rope columns are not turned
             return cls(layer, weights, Rope(dim=1, scaling="none"), schedules)
