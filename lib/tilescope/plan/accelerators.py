@@ -86,7 +86,8 @@ def matmul_candidates(columns: Columns, machine: Machine, kernel: Kernel) -> tup
     wanted[given, 0, 0] = True
     row, tile, part = np.nonzero(wanted)
     candidates = columns.take(row)
-    candidates.fill("tile_m", tiles[tile, 0])
+    whole_blocks = candidates.transpose_x & (candidates.x_bits == 8)  # rows of 32 bytes
+    candidates.fill("tile_m", round_up(tiles[tile, 0], np.where(whole_blocks, 32, 1)))
     candidates.fill("tile_n", tiles[tile, 1])
     candidates.fill("split_k", round_up(ceil_div(candidates.k, parts[part]), kernel.tile_k) * (part > 0))
     return row, candidates
@@ -97,7 +98,7 @@ def _power_of_two(at_most: Any) -> Ints:
 
 
 def _matmul(columns: Columns, machine: Machine, kernel: Kernel) -> None:
-    columns.fill("tile_m", np.minimum(128, round_up(columns.m, 16)))
+    columns.fill("tile_m", np.minimum(128, round_up(columns.m, np.where(columns.transpose_x, 32, 16))))
     columns.fill("tile_n", np.minimum(128, round_up(columns.n, 32)))
     columns.fill("split_k", 0)
     columns.fill("order", CHOICES["order"].index("rows"))
@@ -129,7 +130,9 @@ def _matmul(columns: Columns, machine: Machine, kernel: Kernel) -> None:
 
 def _rows(columns: Columns, machine: Machine, kernel: Kernel) -> None:
     whole_row = round_up(columns.n, 32)
-    columns.fill("tile_n", np.where(whole_row <= 2 * _VECTOR_TILE, whole_row, _VECTOR_TILE))
+    columns.fill(
+        "tile_n", np.where((whole_row <= 2 * _VECTOR_TILE) | columns.scatter, whole_row, _VECTOR_TILE)
+    )
     per_core = ceil_div(columns.m, machine.cores * machine.vector_cores)
     columns.fill("tile_m", np.maximum(np.minimum(_VECTOR_TILE // columns.tile_n, per_core), 1))
     columns.fill("stages", 2)
@@ -142,6 +145,9 @@ def _attention(columns: Columns, sequences: Columns, machine: Machine, kernel: K
     packed = np.where(columns.group > kernel.max_group, 1, columns.group)
     if machine.kind == "gpu":
         most_rows = np.minimum(most_rows, _power_of_two(_ACCUMULATOR_FLOATS // columns.value_dim))
+    # Q may take a little over half of L1, or of shared memory.
+    query_bytes = columns.head_dim * operand_bytes(columns)
+    most_rows = np.minimum(most_rows, np.maximum(_power_of_two(0.6 * machine.l1_kib * KIB / query_bytes), 16))
     columns.fill("tile_q", np.minimum(most_rows, np.maximum(columns.longest_q * packed, 1)))
     columns.fill("task_heads", 1)
     columns.fill("order", CHOICES["order"].index("longest"))
@@ -152,7 +158,7 @@ def _attention(columns: Columns, sequences: Columns, machine: Machine, kernel: K
         columns.fill("warps", needed.clip(kernel.warps, 32))
         open_keys = columns.tile_kv == OPEN
         columns.fill("tile_kv", most_keys)
-        for _ in range(3):
+        for _ in range(5):
             too_large = shared_bytes("attention", columns, kernel) > machine.l1_kib * KIB
             columns.tile_kv = np.where(open_keys & too_large, ceil_div(columns.tile_kv, 2), columns.tile_kv)
     else:

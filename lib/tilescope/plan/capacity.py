@@ -160,7 +160,7 @@ def _ascend_demands(op: str, columns: Columns, machine: Machine) -> list[Demand]
     for field, (l0, l1, size) in cube_tiles(op, columns).items():
         a, b, c = cube_bytes(l0[0], l0[1], l0[2], size)
         left, right, _ = cube_bytes(l1[0], l1[1], l1[2], size)
-        owner = "" if op == "matmul" else f"{field}'s "
+        owner = "the " if op == "matmul" else f"{field}'s "
         if op == "matmul":
             staged = Demand(
                 "L1", "the stages of x and w", "tile_k", (left + right) * columns.stages, machine.l1_kib * KIB
@@ -223,16 +223,15 @@ def rules(op: str, columns: Columns, machine: Machine) -> list[Rule]:
     found = []
     for field, (l0, l1, size) in cube_tiles(op, columns).items():
         multiple = np.maximum(16, _BLOCK_BYTES // size)
-        ragged_m = l0[0] % 16 != 0
-        found += [
-            Rule(field, "each L1 size must be a whole multiple of its L0 size", (l1 % l0 != 0).any(axis=0)),
-            Rule(
-                field,
-                "L0's k and n must be multiples of 16 elements and of 32 bytes",
-                (l0[1:] % multiple != 0).any(axis=0),
-            ),
-            Rule(field, "L0's m is not a multiple of 16, so the cube pads it", ragged_m, hard=False),
-        ]
+        for axis, inner, outer in zip("mnk", l0, l1, strict=True):
+            found.append(Rule(field, f"L1's {axis} must be a whole multiple of L0's", outer % inner != 0))
+            if axis == "m":
+                found.append(
+                    Rule(field, "m is not a multiple of 16, so the cube pads it", inner % 16 != 0, False)
+                )
+            else:
+                aligned = f"L0's {axis} must be a multiple of 16 elements and of 32 bytes"
+                found.append(Rule(field, aligned, inner % multiple != 0))
         if op == "matmul":
             misaligned = columns.transpose_x & (l0[0] * size % _BLOCK_BYTES != 0)
             found.append(Rule(field, "with x transposed, L0's m must be a multiple of 32 bytes", misaligned))

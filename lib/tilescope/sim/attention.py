@@ -45,7 +45,7 @@ def attention_work(
     seen = np.ones(len(problems))
     for row, pattern in patterned.items():
         mine = problem == row
-        share = visited_share(_pattern_plan(pattern, problems, row))
+        share = _visited_share(_pattern_plan(pattern, problems, row))
         share = share[tile[mine] - tile[mine].min(initial=len(tiles))]
         seen[row] = np.average(share, weights=keys[mine] + 1e-9) if mine.any() else 1
         steps[mine], keys[mine] = np.ceil(steps[mine] * share - 1e-9), keys[mine] * share
@@ -104,7 +104,7 @@ def _pattern_plan(problem: Attention, problems: Columns, row: int) -> AttentionP
     return plan_attention(problem, Schedule(**tiles, split_kv=0))
 
 
-def visited_share(plan: AttentionPlan) -> Any:
+def _visited_share(plan: AttentionPlan) -> Any:
     """Of each query tile's KV tiles."""
     if plan.visited is None:
         return np.ones(len(plan.tiles))

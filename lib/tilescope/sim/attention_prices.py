@@ -49,6 +49,8 @@ def attention_prices(work: Work, rates: Rates) -> Prices:
         # An ND page is converted row by row on its way into Ascend's L1. Elsewhere it is one stretch.
         by_rows = ~own.nz & (machine.kind == "ascend")
         stretch = np.where(by_rows, 1, np.minimum(own.page_size, own.tile_kv)) * np.maximum(row_bytes, 1)
+        if machine.kind == "cpu":  # a task's heads lie side by side in a page
+            stretch = stretch * np.ceil(own.heads)
         on_chip, in_memory = rates.waste(stretch)
         on_chip = on_chip * keys * row_bytes * times / np.maximum(size, 1)
         return rates.load(

@@ -20,7 +20,13 @@ _FEWEST_SHAPES = 24  # with fewer, none can be spared for checking
 _RESTRAINT = 0.2  # moving a constant by a factor of e costs as much as one timing that is 20% off
 _TYPICAL_ERROR = 0.04  # larger errors count in proportion, so that a few slow paths do not pull the fit
 _RANKING_WEIGHT = 3.0
+_REGRET_WEIGHT = 8.0
+_NEAR_TIE = 0.02  # tiles predicted this close to the fastest are nearly as likely to be picked
 _STEP = 0.01
+# Efficiencies stay below these, unless the timings show that the chip is faster than its file says.
+_PEAKS = {"matrix_efficiency": 1, "narrow_efficiency": 1, "memory_efficiency": 1, "decode_efficiency": 8}
+_USUAL_PEAK = 2
+_FAR_BETTER = 0.7  # at most this share of the error may be left, for those limits to be given up
 _ROUNDS = 3  # of letting the library choose its tiles again with the fitted constants
 
 
@@ -29,6 +35,7 @@ class Calibration:
     machine: Machine  # with the fitted constants, and their error in `accuracy`
     error_before: dict[KernelName, float]  # per cent, on the same timings as that error
     unused_rows: int  # that have no measured time, or a tile that cannot run
+    beyond_peak: tuple[KernelName, ...]  # families whose timings are faster than the chip's file allows
 
 
 def percentage_error(predicted_us: Floats, measured_us: Floats) -> float:
@@ -53,18 +60,28 @@ def calibrate(timings: Timings, machine: MachineLike, source: str = "your table"
     usable = before.legal & np.isfinite(timings.measured_us)
     if not usable.any():
         raise InputError(f"no row has both a measured_us and a tile that can run on {machine.name}")
-    shapes, spare, errors = timings.shapes, timings.held_out, {}
+    shapes, spare, errors, beyond_peak = timings.shapes, timings.held_out, {}, []
     for family in (name for name in KERNEL_NAMES if (usable & (before.family == name)).any()):
         mine = usable & (before.family == family)
         held_out = len(set(shapes[mine])) >= _FEWEST_SHAPES and 0 < spare[mine].mean() < 1
         checked = mine & spare if held_out else mine
-        machine = fit_kernel(timings.take(mine & ~spare if held_out else mine), machine, family)
-        measured = timings.measured_us[checked]
-        error = percentage_error(timings.take(checked).predict(machine).predicted_us, measured)
+        fitted = timings.take(mine & ~spare if held_out else mine)
+        best = fit_kernel(fitted, machine, family)
+        if any(getattr(best.kernel(family), name) > 0.97 * peak for name, peak in _PEAKS.items()):
+            beyond = fit_kernel(fitted, machine, family, within_peaks=False)
+            if _error(fitted, beyond) < _FAR_BETTER * _error(fitted, best) - 1:
+                best = beyond
+                beyond_peak.append(family)
+        machine = best
+        error = _error(timings.take(checked), machine)
         found = Accuracy(error=round(error, 1), rows=int(checked.sum()), held_out=held_out, source=source)
         machine = machine.model_copy(update={"accuracy": machine.accuracy | {family: found}})
-        errors[family] = percentage_error(before.predicted_us[checked], measured)
-    return Calibration(machine, errors, int((~usable).sum()))
+        errors[family] = percentage_error(before.predicted_us[checked], timings.measured_us[checked])
+    return Calibration(machine, errors, int((~usable).sum()), tuple(beyond_peak))
+
+
+def _error(timings: Timings, machine: Machine) -> float:
+    return percentage_error(timings.predict(machine).predicted_us, timings.measured_us)
 
 
 def with_kernel(machine: Machine, family: KernelName, kernel: Kernel) -> Machine:
@@ -72,7 +89,11 @@ def with_kernel(machine: Machine, family: KernelName, kernel: Kernel) -> Machine
 
 
 def fit_kernel(
-    timings: Timings, machine: Machine, family: KernelName, names: Sequence[str] = FITTED
+    timings: Timings,
+    machine: Machine,
+    family: KernelName,
+    names: Sequence[str] = FITTED,
+    within_peaks: bool = True,
 ) -> Machine:
     """Least squares on the logarithms of the times, restrained towards the present constants."""
     start = machine.kernel(family)
@@ -80,9 +101,10 @@ def fit_kernel(
     chooses = (
         "matmul" in family and machine.kind != "cpu" and not all(given.tile_m for given in timings.schedules)
     )
+    bounds = {name: _bounds(name, start, within_peaks) for name in names}
     moved: set[str] = set()
     for _ in range(_ROUNDS if chooses else 1):
-        constants = _least_squares(timings, machine, family, start, names)
+        constants = _least_squares(timings, machine, family, start, bounds)
         machine = with_kernel(machine, family, machine.kernel(family).replace(**constants))
         moved |= set(constants)
     sources = machine.sources | {f"kernels.{family}.{name}": "fitted" for name in moved}
@@ -90,7 +112,11 @@ def fit_kernel(
 
 
 def _least_squares(
-    timings: Timings, machine: Machine, family: KernelName, start: Kernel, names: Sequence[str]
+    timings: Timings,
+    machine: Machine,
+    family: KernelName,
+    start: Kernel,
+    bounds: dict[str, tuple[float, float]],
 ) -> dict[str, float]:
     from scipy.optimize import least_squares  # which takes longer to import than a prediction does
 
@@ -108,16 +134,16 @@ def _least_squares(
             return error
         # Among the tiles of one shape, it is the differences between the fast ones that choose a tile.
         common = np.bincount(shape, error * rivals) / np.maximum(np.bincount(shape, rivals), 1e-9)
-        return np.concatenate(
-            [error * np.where(rivals > 0, 0.3, 1), _RANKING_WEIGHT * rivals * (error - common[shape])]
-        )
+        differences = _RANKING_WEIGHT * rivals * (error - common[shape])
+        regret = _REGRET_WEIGHT * _regret(shape, error + np.log(measured), measured)
+        return np.concatenate([error * np.where(rivals > 0, 0.3, 1), differences, regret])
 
     # A constant that these timings cannot show, or that is switched off, is left alone.
     present = errors({})
-    names = [name for name in names if (errors({name: 0.7 * getattr(kernel, name)}) != present).any()]
+    names = [name for name in bounds if (errors({name: 0.7 * getattr(kernel, name)}) != present).any()]
     if not names:
         return {}
-    lowest, highest = np.log([_bounds(name) for name in names]).T
+    lowest, highest = np.log([bounds[name] for name in names]).T
     first, home = (
         np.log([getattr(source, name) + 1e-9 for name in names]).clip(lowest, highest)
         for source in (kernel, start)
@@ -140,16 +166,29 @@ def _least_squares(
     return {name: float(f"{value:.4g}") for name, value in zip(names, np.exp(found.x), strict=True)}
 
 
-def _rival_weights(shape: Ints, measured: Floats) -> NDArray[np.float64]:
+def _above_least(shape: Ints, values: Floats) -> Floats:
+    least = np.full(shape.max() + 1, np.inf)
+    np.minimum.at(least, shape, values)
+    return np.asarray(values - least[shape])
+
+
+def _rival_weights(shape: Ints, measured: Floats) -> Floats:
     """Near 1 for a tile that is nearly its shape's best, and 0 for a shape that has only one."""
-    best = np.full(shape.max() + 1, np.inf)
-    np.minimum.at(best, shape, measured)
-    return np.asarray((best[shape] / measured) ** 3 * (np.bincount(shape)[shape] > 1))
+    return np.asarray(np.exp(-3 * _above_least(shape, np.log(measured))) * (np.bincount(shape)[shape] > 1))
 
 
-def _bounds(name: str) -> tuple[float, float]:
+def _regret(shape: Ints, log_predicted: Floats, measured: Floats) -> Floats:
+    """For each shape, the share of speed lost by trusting the model's choice of tile."""
+    chance = np.exp(-_above_least(shape, log_predicted) / _NEAR_TIE)
+    loss = 1 - np.exp(-_above_least(shape, np.log(measured)))
+    return np.asarray(np.bincount(shape, chance * loss) / np.bincount(shape, chance))
+
+
+def _bounds(name: str, start: Kernel, within_peaks: bool) -> tuple[float, float]:
     limits = Kernel.model_fields[name].metadata
     lowest, highest = (
         next(getattr(limit, end) for limit in limits if hasattr(limit, end)) for end in ("ge", "le")
     )
+    if within_peaks and name.endswith("_efficiency"):
+        highest = max(_PEAKS.get(name, _USUAL_PEAK), getattr(start, name))
     return max(lowest, 1e-4), highest

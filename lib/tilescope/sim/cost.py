@@ -92,7 +92,8 @@ def price(work: Work, machine: Machine, kernel: Kernel | None = None) -> Priced:
 
     full = settle(np.minimum(np.bincount(problem, count), slots))
     span, drain = full.spans(runs.kind, runs.steps)
-    waves = deal(problem, count, span, slots, problems.order == CHOICES["order"].index("longest"))
+    longest_first = problems.order == CHOICES["order"].index("longest")
+    waves = deal(problem, count, span, slots, longest_first, queue=work.op == "attention")
     if work.turns is not None:
         waves = deal_in_turn(waves, work.turns, span, machine.cores)
     rest = np.maximum(waves.finish - waves.full_until, 1e-9)

@@ -6,10 +6,11 @@ import numpy as np
 
 from tilescope.plan.capacity import KIB
 from tilescope.plan.columns import Columns
+from tilescope.plan.defaults import FEW_ROWS
 from tilescope.sim.work import Cost, Rates
 
-_FEW_ROWS = 12  # as in kernels_c/panels.h
 _NARROW_PANEL = 4
+_BLOCK_ROWS, _NARROW_BLOCK_ROWS = 48, 8  # as in kernels_c/float_matmul.c
 _INTEGER_BLOCK = 6  # rows that share each decoded integer weight
 _SOFTMAX_OPERATIONS = 5  # for each score: maximum, subtract, sum, and its load and store
 _PAGE_ROWS = 8  # finding a page costs as much as this many rows
@@ -20,7 +21,7 @@ _TRANSPOSE_OPERATIONS = 6  # for each element that enters or leaves a panel
 def _panels(rows: Any, rates: Rates) -> tuple[Any, Any, Any]:
     """Whether the body for many rows runs, how many panels there are, and the rows with their padding."""
     panel = rates.machine.panel_rows
-    wide = rows > _FEW_ROWS
+    wide = rows > FEW_ROWS
     narrow = np.where(rows % _NARROW_PANEL == 3, rows + 1, rows)
     padded = np.where(wide, np.ceil(rows * 2 / panel) * panel / 2, narrow)
     return wide, np.ceil(rows / np.where(wide, panel, _NARROW_PANEL)), padded
@@ -35,16 +36,19 @@ def _decode_us(operations: Any, rates: Rates) -> Any:
     return rates.vector_us(operations) * rates.kernel.vector_efficiency / rates.kernel.decode_efficiency
 
 
-def _refetch_us(reread: Any, inner: Any, outer: Any, rates: Rates) -> Any:
-    """`reread` bytes come again from L2 as `inner` outgrows L1, and from farther as `outer` outgrows L2."""
+def _refetch_us(kept: Any, passing: Any, inner: Any, outer: Any, rates: Rates) -> Any:
+    """Of the bytes that the inner loops read, `kept` are meant to stay in L1 and `passing` in L2.
+
+    They come from farther off as the footprints `inner` and `outer` outgrow those caches.
+    """
     machine = rates.machine
 
     def missed(footprint: Any, capacity_kib: float) -> Any:
         fill = (footprint / (capacity_kib * KIB)) ** 3
         return fill / (1 + fill)
 
-    from_afar = missed(outer, machine.private_l2_kib) * machine.feed_rate / machine.load_rate
-    return rates.feed_us(reread * (missed(inner, machine.l1_kib) + from_afar), 0)
+    from_afar = passing * missed(outer, machine.private_l2_kib) * machine.feed_rate / machine.load_rate
+    return rates.feed_us((kept + passing) * missed(inner, machine.l1_kib) + from_afar, 0)
 
 
 def cpu_attention(stages: dict[str, Cost], own: Columns, kinds: Columns, rates: Rates) -> dict[str, Any]:
@@ -60,9 +64,8 @@ def cpu_attention(stages: dict[str, Cost], own: Columns, kinds: Columns, rates: 
     # Each page costs a look-up and a prefetch list, and each token's scale a load.
     lookups = _PAGE_ROWS * np.maximum(kinds.keys / own.page_size, 1) + kinds.keys * (own.cache_bits <= 8)
     all_rows = rows * both * 4 * heads
-    refetch = _refetch_us(
-        panels * heads * (tile_bytes + panel_bytes), tile_bytes + panel_bytes, tile_bytes + all_rows, rates
-    )
+    footprints = tile_bytes + panel_bytes, tile_bytes + all_rows
+    refetch = _refetch_us(panels * heads * tile_bytes, panels * heads * panel_bytes, *footprints, rates)
     for feed, product, width in (("feed_k", "qk", own.head_dim), ("feed_v", "pv", own.value_dim)):
         decodes = np.where(wide, ~own.mla | (feed == "feed_k"), panels)
         decode = _decode_us(kinds.keys * heads * width * decodes * own.decode_operations, rates)
@@ -97,12 +100,13 @@ def cpu_matmul(stages: dict[str, Cost], own: Columns, kinds: Columns, rates: Rat
     decode = _decode_us(columns * depth * passes * np.where(integer, 1, own.decode_operations), rates)
     stages["convert"] = Cost(decode + kernel.row_us * columns * passes * np.where(packed, runs / panel, 1))
 
-    x_bytes = rows * depth * np.where(integer, 16 / own.w_bits.clip(8) / (1 + (own.w_bits == 4)), 4)
-    w_bytes = depth * np.where(packed, panel, 3 * panel) * np.where(wide & ~integer, 4, own.w_bits / 8)
-    blocks = columns / np.where(packed, panel, 3 * panel)
-    reread = blocks * (x_bytes + w_bytes * rows / np.where(packed, _INTEGER_BLOCK, panel))
-    inner = w_bytes + x_bytes * np.minimum(np.where(packed, _INTEGER_BLOCK, panel) / rows, 1)
-    refetch = _refetch_us(reread, inner, x_bytes + w_bytes + rows * columns * 4, rates)
+    block = np.where(packed, panel, np.where(wide, _BLOCK_ROWS, _NARROW_BLOCK_ROWS))  # of w, taken at a time
+    x_bytes = rows * depth * np.where(integer, own.w_bits / 4, 4)
+    w_bytes = depth * block * np.where(wide & ~integer, 4, own.w_bits / 8)
+    blocks = columns / block
+    together = np.minimum(np.where(packed, _INTEGER_BLOCK, panel), rows)  # rows of x in the inner loop
+    footprints = w_bytes + x_bytes * together / rows, x_bytes + w_bytes + rows * columns * 4
+    refetch = _refetch_us(blocks * w_bytes * rows / together, blocks * x_bytes, *footprints, rates)
     stages["feed"] = Cost(refetch + ~packed * rates.vector_us(rows * depth * _TRANSPOSE_OPERATIONS))
     stages["sync"] = Cost(kernel.step_us + kernel.warp_us * blocks)
     return {"stages": 2, "accumulators": 2}

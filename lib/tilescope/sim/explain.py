@@ -124,8 +124,13 @@ def explain(breakdown: Breakdown, changes: list[Change]) -> str:
 def describe_error(machine: Machine, family: KernelName, tile_chosen: bool = False) -> str:
     """`tile_chosen`: the schedule is the user's own, for attention on an accelerator."""
     found = machine.accuracy.get(family)
-    if found is None:
-        return f"There is no measurement of this kind of kernel on {machine.name} to check this time against."
+    if found is None or found.borrowed_from:
+        text = f"There is no measurement of this kind of kernel on {machine.name} to check this time against"
+        if family == "custom_attention":
+            text += ", nor of the effect of attention's tiles"
+        if found:
+            text += f"; on {found.borrowed_from}, which lends its constants, the error is {found.error:.0f}%"
+        return text + "."
     shapes = "held-out timings" if found.held_out else "timings that it was fitted to"
     text = f"The model's mean error is {found.error:.0f}% on {found.rows:,} {shapes}"
     text += f" ({found.source})." if found.source else "."

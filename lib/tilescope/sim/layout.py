@@ -94,6 +94,7 @@ def _chip_slices(priced: Priced) -> NDArray[Any]:
     slices = _blank(
         4, lane=NONE, start_us=times.cumsum() - times, duration_us=times, kind=kinds, critical=True
     )
+    slices["wait"][3] = len(reasons(priced.pipeline)) - 1
     return slices[[True, times[1] > 0, priced.work.problems.least_bytes[0] == 0, times[3] > 0]]
 
 
@@ -111,6 +112,9 @@ def _deal(table: Columns, priced: Priced, slots: int, complete: bool) -> float:
     table.in_tail = ends - span / 2 > full_until
     start, end = (time + np.maximum(time - full_until, 0) * (speed - 1) for time in (ends - span, ends))
     drained = end + np.where(table.in_tail, priced.tail.spans(table.kind, table.steps)[1], drain)
+    # A task that another follows drains behind that one.
+    last = np.unique(table.slot[::-1], return_index=True)[1]
+    drained = np.where(np.isin(np.arange(len(table))[::-1], last), drained, end)
     stretch = float(priced.tasks[0] / drained.max())
     stretch = stretch if complete else min(stretch, 1.0)
     table.start, table.end, table.drained = np.maximum(start, 0) * stretch, end * stretch, drained * stretch
@@ -162,9 +166,9 @@ def _stage_slices(
         nonlocal walked_stages
         steps: list[StepCosts] = []
         for kind, in_tail, count, drawn in chain:
-            middle = [costs(kind, in_tail, False, False)] * (min(drawn, count - 1) - 1)
-            last = [costs(kind, in_tail, False, True)] * (drawn == count > 1)
-            steps += [costs(kind, in_tail, True, count == 1), *middle, *last]
+            middle = [costs(kind, in_tail, False, False, 0)] * (min(drawn, count - 1) - 1)
+            last = [costs(kind, in_tail, False, True, 0)] * (drawn == count > 1)
+            steps += [costs(kind, in_tail, True, count == 1, count), *middle, *last]
         walked_stages += len(steps) * len(pipeline.stages)
         return walk(pipeline, steps)
 

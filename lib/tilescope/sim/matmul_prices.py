@@ -47,9 +47,7 @@ def matmul_prices(work: Work, rates: Rates) -> Prices:
     own = problems.take(kinds.problem)
     # Merged tasks that lie side by side load the operand that they share once.
     reuse = np.minimum(np.minimum(own.l1_reuse, own.bundle), own.grid[:, 1]).clip(1)
-    # A generated kernel loads a whole tile of x, wrapping round at the edge.
-    whole = (machine.kind == "gpu") & (own.kernel == CHOICES["kernel"].index("custom"))
-    x_size = np.where(whole, own.tile_m, kinds.rows) * kinds.depth * own.x_bytes / reuse
+    x_size = kinds.rows * kinds.depth * own.x_bytes / reuse
     w_size = kinds.columns * kinds.depth * own.w_bytes
     step_size = x_size + w_size
     loaded = np.bincount(kinds.problem, step_size * work.runs.count * work.runs.steps)

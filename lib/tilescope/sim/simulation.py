@@ -117,12 +117,13 @@ class Simulation:
     def error_percent(self) -> float | None:
         """The mean error found for this machine and family of kernels; None if nothing was measured."""
         found = self.machine.accuracy.get(self.family)
-        return found.error if found else None
+        return found.error if found and not found.borrowed_from else None
 
     @property
     def error_note(self) -> str:
-        own_tile = self.problem.op == "attention" and self.schedule.kernel == "custom"
-        return describe_error(self.machine, self.family, own_tile and self.machine.kind != "cpu")
+        # A library's error was found with the library's own tiles.
+        tiled = (self.given.tile_q or self.given.tile_kv) is not None
+        return describe_error(self.machine, self.family, tiled and self.schedule.kernel == "library")
 
     @cached_property
     def timeline(self) -> Timeline:

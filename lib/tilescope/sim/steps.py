@@ -10,8 +10,6 @@ from tilescope.sim.pipeline import Floats, Pipeline
 from tilescope.sim.pipelines import STAGES
 from tilescope.sim.timeline import NONE
 
-BEFORE_TASK = "the task has not started"
-
 
 class StepCosts(NamedTuple):
     busy: list[float]  # [stage]
@@ -28,7 +26,7 @@ class Walk(NamedTuple):
 
 
 def reasons(pipeline: Pipeline) -> tuple[str, ...]:
-    """One for each edge, then BEFORE_TASK."""
+    """One for each edge, then the two that no edge gives."""
     found = []
     for edge in pipeline.edges:
         source = pipeline.stages[edge.source]
@@ -38,10 +36,11 @@ def reasons(pipeline: Pipeline) -> tuple[str, ...]:
             found.append(
                 f"waits for {source.pipe} to {STAGES[source.name][0].replace('barrier', 'pass the barrier')}"
             )
-    return (*found, BEFORE_TASK)
+    return (*found, "the task has not started", "tasks are still running")
 
 
-def step_costs(priced: Priced, kind: int, in_tail: bool, first: bool, last: bool) -> StepCosts:
+def step_costs(priced: Priced, kind: int, in_tail: bool, first: bool, last: bool, steps: int) -> StepCosts:
+    """`steps` is the task's count of them, and matters only for its first."""
     pipeline, costs = priced.pipeline, priced.costs
     present = [{"each": True, "first": first, "last": last}[stage.when] for stage in pipeline.stages]
     busy = ((priced.tail if in_tail else priced.full).busy[:, kind] * present).tolist()
@@ -51,7 +50,12 @@ def step_costs(priced: Priced, kind: int, in_tail: bool, first: bool, last: bool
             delay = costs.latency[source, kind] - costs.stream[source, kind] * min(busy[source], busy[target])
             waits[target].append((source, 0, float(delay), place))
         elif sort == "buffer":
-            waits[target].append((source, steps_back + int(priced.depths[buffer, kind]), 0.0, place))
+            depth = int(priced.depths[buffer, kind])
+            if pipeline.stages[source].when == "last":  # such a buffer is held for a whole task
+                if not first:
+                    continue
+                depth = 1 + (depth - 1) * steps
+            waits[target].append((source, steps_back + depth, 0.0, place))
     return StepCosts(busy, waits)
 
 

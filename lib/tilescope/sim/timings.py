@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cache
 from typing import Any
@@ -34,6 +34,8 @@ _OTHER_NAMES = {
     "block_size_m": "tile_m", "block_size_n": "tile_n", "block_size_k": "tile_k", "batch_size": "batch",
     "num_heads": "heads", "num_kv_heads": "kv_heads", "block_size": "page_size", "seq_len": "kv_len",
 }  # fmt: skip
+_EMPTY = ("na", "n/a", "nan", "none", "null", "auto")
+_LENGTHS = ("kv_len", "q_len", "shared_prefix")
 _HELD_OUT_ONE_IN = 4
 
 
@@ -42,7 +44,7 @@ class Timings:
     problems: list[Problem]
     schedules: list[Schedule]
     measured_us: Floats  # NaN where there is none
-    table: Table | None = None  # that they were read from
+    table: Table | None = None  # that they were read from, with its numbers spelled plainly
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -102,8 +104,14 @@ def parse_timings(text: str, source: str = "the table") -> Timings:
 
 def _timings(table: Table) -> Timings:
     _refuse_misspelt(table)
-    columns = {name: _column(table, name) for name in table.names if name in _FIELDS}
-    shape_names = [name for name in columns if name not in Schedule.model_fields]
+    known = [name in _COLUMNS for name in table.names]
+    rows = [
+        ["" if ours and cell.lower() in _EMPTY else cell for ours, cell in zip(known, cells, strict=True)]
+        for cells in table.rows
+    ]
+    table = replace(table, rows=rows)
+    columns = {name: _column(table, name) for name in table.names if name in _FIELDS or name == _MEASURED}
+    shape_names = [name for name in columns if name in _FIELDS and name not in Schedule.model_fields]
     schedule_names = [name for name in columns if name in Schedule.model_fields]
 
     @cache
@@ -124,7 +132,20 @@ def _timings(table: Table) -> Timings:
     measured = np.array(table.numbers(_MEASURED), float)
     if (wrong := np.flatnonzero(measured <= 0)).size:
         raise table.error(wrong[0], f"{_MEASURED} is {measured[wrong[0]]:g}; give a positive time, or none")
-    return Timings(problems, schedules, measured, table)
+    return Timings(problems, schedules, measured, _respelled(table, columns))
+
+
+def _respelled(table: Table, columns: dict[str, list[str]]) -> Table:
+    """With the plain names and numbers of `columns`. A cell that was plain already stays as it was typed."""
+    headings, rows = list(table.headings), [list(cells) for cells in table.rows]
+    for name, plain in columns.items():
+        place = table.names.index(name)
+        headings[place] = name
+        for cells, cell in zip(rows, plain, strict=True):
+            typed = cells[place]
+            if typed != cell and ("." not in typed or typed.rstrip("0").removesuffix(".") != cell):
+                cells[place] = cell
+    return replace(table, headings=tuple(headings), rows=rows)
 
 
 def _refuse_misspelt(table: Table) -> None:
@@ -140,21 +161,14 @@ def _refuse_misspelt(table: Table) -> None:
 
 
 def _column(table: Table, name: str) -> list[str]:
-    """The cells of a field, with numbers spelled plainly."""
-    parts = type_parts(_FIELDS[name].annotation)
-    cells = table.cells(name)
-    if name in ("kv_len", "q_len", "shared_prefix"):  # one number, or a list: then in brackets
-        if any(cell.startswith(("[", "(")) for cell in cells):
-            return cells
-    elif tuple in parts or not {int, float} & set(
-        map(lambda part: part if isinstance(part, type) else None, parts)
-    ):
+    """The cells of a column, with its numbers spelled plainly."""
+    parts, cells = type_parts(_FIELDS[name].annotation) if name in _FIELDS else [float], table.cells(name)
+    # A length is one number, or a list in brackets.
+    listed = any(cell.startswith(("[", "(")) for cell in cells) if name in _LENGTHS else tuple in parts
+    if listed or (int not in parts and float not in parts):
         return cells
-    whole = int in parts
-    return [
-        "" if number is None else str(int(number) if whole else number)
-        for number in table.numbers(name, whole)
-    ]
+    numbers = table.numbers(name, whole=int in parts)
+    return ["" if number is None else f"{number:.15g}" for number in numbers]
 
 
 def _problem(cells: dict[str, str]) -> Problem:

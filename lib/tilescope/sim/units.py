@@ -9,7 +9,7 @@ from tilescope.plan.columns import Columns
 from tilescope.plan.grid import plan_grid
 from tilescope.plan.query_tiles import kv_tile_count
 from tilescope.plan.tiling import Ints, ceil_div, unroll
-from tilescope.sim.attention import attention_kind_keys, visited_share
+from tilescope.sim.attention import attention_kind_keys
 from tilescope.sim.grid import grid_kind_keys
 from tilescope.sim.timeline import NONE
 from tilescope.sim.work import Work
@@ -17,6 +17,7 @@ from tilescope.spec.machine import Machine
 from tilescope.spec.problem import Attention, Problem
 from tilescope.spec.schedule import Schedule
 
+_MOST_LOOKED_UP = 1 << 21  # KV tiles that are tested against a mask
 _MOST_SORTED = 1 << 18  # tasks that are expanded in order to find the first ones
 
 
@@ -61,12 +62,15 @@ def _attention(plan: AttentionPlan, machine: Machine, work: Work, most: int) -> 
     tile_end = np.searchsorted(plan.tiles.splits.cumsum() * plan.head_blocks, _MOST_SORTED, "right")
     tasks = plan.tasks(0, max(int(tile_end), 1))[:most]
     begin, end = tasks["key_begin"].astype(np.int64), tasks["key_end"].astype(np.int64)
-    share = visited_share(plan)[tasks["tile"]]
-    steps = kv_tile_count(begin, end, plan.tiles.split[tasks["tile"]], plan.tile_kv)
-    walked = np.ceil(steps * share - 1e-9)
-    kind = _kinds(
-        work, attention_kind_keys(tasks["rows"], np.maximum(end - begin, 0) * share, walked, plan.tile_kv)
-    )
+    walked = kv_tile_count(begin, end, plan.tiles.split[tasks["tile"]], plan.tile_kv)
+    keys = np.maximum(end - begin, 0)
+    if plan.visited is not None:
+        count = max(int(np.searchsorted(walked.cumsum(), _MOST_LOOKED_UP)), 1)
+        tasks, begin = tasks[:count], begin[:count]
+        owner, first, last, visited = plan.kv_tiles(tasks)
+        walked = np.bincount(owner[visited], minlength=len(tasks))
+        keys = np.bincount(owner[visited], (last - first)[visited], len(tasks))
+    kind = _kinds(work, attention_kind_keys(tasks["rows"], keys, walked, plan.tile_kv))
     table = Columns(
         task=np.arange(len(tasks)), query_tile=tasks["tile"], kind=kind, steps=np.maximum(walked, 1)
     )

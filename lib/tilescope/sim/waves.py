@@ -1,5 +1,6 @@
 """When the last task ends, if each task goes to the first slot that is free."""
 
+import heapq
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ from tilescope.plan.columns import Columns
 from tilescope.plan.tiling import Ints
 from tilescope.sim.pipeline import Floats
 
+_QUEUED_WAVES = 5  # so many are dealt one by one
+_QUEUED_TASKS = 256, 1024  # but always this many tasks, and never more than that
 _DRIFT = 1.0  # waves have blurred once slots are a whole task apart
 
 
@@ -17,12 +20,14 @@ class Waves(NamedTuple):
     work: Floats  # the sum of all tasks
 
 
-def deal(problem: Ints, count: Floats, span: Floats, slots: Any, longest_first: Any) -> Waves:
+def deal(
+    problem: Ints, count: Floats, span: Floats, slots: Any, longest_first: Any, queue: bool = False
+) -> Waves:
     """For runs of `count` tasks that take `span` each, listed by problem and in the order of dealing.
 
     When a task starts, the work dealt before it is done, except for what other slots still have in hand.
     Equal tasks run in waves, so that amount is known exactly. Unequal ones drift apart, and each other slot
-    then has half a task in hand.
+    then has half a task in hand. That is too rough for a few waves, which with `queue` are dealt one by one.
     """
     starts = np.flatnonzero(np.diff(problem, prepend=-1))
     if longest_first.any() and len(starts) < len(problem):
@@ -55,7 +60,20 @@ def deal(problem: Ints, count: Floats, span: Floats, slots: Any, longest_first: 
     start = np.minimum(start, ended_before + (count - 1) // width * span)
     finish = np.maximum(np.maximum.reduceat(start + span, starts), work / slots)
     last = np.append(starts[1:], len(problem)) - 1
-    return Waves(finish, np.minimum(start[last], work / slots), work)
+    last_start = start[last]
+    few = (tasks > slots) & (tasks <= np.clip(_QUEUED_WAVES * slots, *_QUEUED_TASKS)) & (variance > 1e-4)
+    for row in np.flatnonzero(few & queue):
+        runs = slice(starts[row], last[row] + 1)
+        finish[row], last_start[row] = _queue(span[runs].repeat(count[runs].astype(int)).tolist(), slots[row])
+    return Waves(finish, np.minimum(last_start, work / slots), work)
+
+
+def _queue(spans: list[float], slots: int) -> tuple[float, float]:
+    """When the last task ends, and when the last one starts."""
+    free, start = sorted(spans[:slots]), 0.0
+    for span in spans[slots:]:
+        start = heapq.heapreplace(free, free[0] + span)
+    return max(free), start
 
 
 def deal_in_turn(waves: Waves, turns: Columns, span: Floats, cores: int) -> Waves:

@@ -34,6 +34,11 @@ def _share(default: float, description: str, lowest: float = 0, highest: float =
     return knob(default, description, unit="share", ge=lowest, le=highest)
 
 
+def _efficiency(default: float, description: str) -> Any:
+    """Above 1, a kernel needs less of a resource than the model counts, or the chip outruns its file."""
+    return _share(default, description, 0.001, 64)
+
+
 def _rate(default: Any, description: str, unit: str, *kinds: str) -> Any:
     return knob(default, description, unit=unit, kinds=kinds, ge=1e-3, le=1e9)
 
@@ -57,13 +62,13 @@ class Kernel(Value):
         0.0, "Passes over the new tokens before the main loop: to quantise, rotate or store them",
         unit="passes", ge=0, le=100,
     )  # fmt: skip
-    matrix_efficiency: float = _share(0.9, "Of the matrix pipe's peak that the inner loop reaches", 0.001)
-    vector_efficiency: float = _share(0.5, "Of the vector pipe's peak that the inner loop reaches", 0.001, 2)
-    feed_efficiency: float = _share(1.0, "Of the rate at which operands reach the matrix pipe", 0.001, 2)
-    load_efficiency: float = _share(1.0, "Of one core's rate of loading", 0.001, 2)
-    store_efficiency: float = _share(1.0, "Of one core's rate of storing", 0.001, 2)
-    l2_efficiency: float = _share(1.0, "Of the shared cache's bandwidth", 0.001, 2)
-    memory_efficiency: float = _share(0.9, "Of main memory's bandwidth", 0.001)
+    matrix_efficiency: float = _efficiency(0.9, "Of the matrix pipe's peak that the inner loop reaches")
+    vector_efficiency: float = _efficiency(0.5, "Of the vector pipe's peak that the inner loop reaches")
+    feed_efficiency: float = _efficiency(1.0, "Of the rate at which operands reach the matrix pipe")
+    load_efficiency: float = _efficiency(1.0, "Of one core's rate of loading")
+    store_efficiency: float = _efficiency(1.0, "Of one core's rate of storing")
+    l2_efficiency: float = _efficiency(1.0, "Of the shared cache's bandwidth")
+    memory_efficiency: float = _efficiency(0.9, "Of main memory's bandwidth")
     l2_share: float = _share(0.6, "Of the shared cache that holds data until its reuse", 0.001, 2)
     warm_share: float = _share(0.0, "Of inputs that fit the shared cache and are there at the launch")
     weight_sets: float = knob(
@@ -76,7 +81,7 @@ class Kernel(Value):
     clock_sag: float = _share(0.0, "By which a long stretch of matrix work slows a core, at its power limit")
     line_waste: float = _share(0.3, "Of a line's unused bytes that a short row's load pays for")
     burst_bytes: float = knob(
-        128.0, "Main memory is at full speed on rows this long", unit="bytes", ge=1, le=4096
+        128.0, "Main memory is at full speed on rows this long", unit="bytes", ge=1, le=1 << 16
     )
     burst_waste: float = _share(0.0, "Of its time that main memory takes again on the shortest rows", 0, 4)
     drift: float = _share(0.0, "Of their inputs by which tasks that started together drift apart")
@@ -90,11 +95,11 @@ class Kernel(Value):
     )
 
     # The C kernels have one body for many rows and another for a few.
-    narrow_efficiency: float = _share(
-        0.6, "Of the matrix pipe's peak that the body for few rows reaches", 0.001
+    narrow_efficiency: float = _efficiency(
+        0.6, "Of the matrix pipe's peak that the body for few rows reaches"
     )
-    decode_efficiency: float = _share(
-        0.5, "Of the vector pipe's peak at which stored values become floats", 0.001, 8
+    decode_efficiency: float = _efficiency(
+        0.5, "Of the vector pipe's peak at which stored values become floats"
     )
     row_us: float = _time(0.0, "Finding each stored row, and summing across its vector")
     nibble_speedup: float = knob(1.0, "Of 4-bit integer products over 8-bit ones", unit="times", ge=0.1, le=8)
@@ -124,6 +129,7 @@ class Accuracy(Value):
     rows: int = knob(..., "Timings compared", ge=1)
     held_out: bool = knob(True, "The timings were of shapes that the constants were not fitted to")
     source: str = knob("", "Whose timings they were")
+    borrowed_from: str = knob("", "The machine that they were measured on, if not this one")
 
 
 class Machine(Value):

@@ -52,7 +52,7 @@ def _read(path: Path) -> Machine:
 
 
 def parse_machine(text: str, name: str = "custom") -> Machine:
-    """`base` names a built-in machine to start from. Its accuracy is not inherited: it was another chip's."""
+    """`base` names a built-in machine to start from. Its accuracy is only borrowed: it was another chip's."""
     try:
         given = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -64,13 +64,15 @@ def parse_machine(text: str, name: str = "custom") -> Machine:
     if (base := given.pop("base", None)) is not None:
         if base not in machine_names():
             raise InputError(f"base is {base!r}: {suggest(base, machine_names())}")
-        fields = read_machine(base).model_dump(exclude_unset=True, exclude={"accuracy", "description"})
+        fields = read_machine(base).model_dump(exclude_unset=True, exclude={"description"})
+        for found in fields.get("accuracy", {}).values():
+            found["borrowed_from"] = found.get("borrowed_from") or fields["name"]
     fields["name"] = name
     sources = fields["sources"]
     for family, constants in _families(given, "kernels").items():
         plain = _constants(Kernel, constants, f"kernels.{family}.", sources)
         fields["kernels"][family] = fields["kernels"].get(family, {}) | plain
-    accuracy = _families(given, "accuracy")
+    accuracy = fields.pop("accuracy", {}) | _families(given, "accuracy")
     fields |= _constants(Machine, given, "", sources)
     fields["kernels"] = _each(Kernel, "kernels", fields["kernels"])
     return Machine(**fields, accuracy=_each(Accuracy, "accuracy", accuracy))
@@ -127,7 +129,11 @@ def format_machine(machine: Machine) -> str:
     for family, kernel in machine.kernels.items():
         lines += ["", f"[kernels.{family}]", *_constant_lines(kernel, f"kernels.{family}.", machine.sources)]
     for family, accuracy in machine.accuracy.items():
-        lines += ["", f"[accuracy.{family}]", *(f"{key} = {_toml(found)}" for key, found in accuracy)]
+        lines += [
+            "",
+            f"[accuracy.{family}]",
+            *(f"{key} = {_toml(found)}" for key, found in accuracy if found != ""),
+        ]
     return "\n".join(lines) + "\n"
 
 

@@ -47,6 +47,11 @@ def calibrate(
             f"{_accuracy(fitted, family)}; it was {error:.1f}%"
             for family, error in found.error_before.items()
         ]
+        for family in found.beyond_peak:
+            notes.append(
+                f"The {family} timings are faster than {fitted.name} can be, and the fit follows them. "
+                "Check --machine, and that the benchmark does not reuse its data from a cache."
+            )
         if found.unused_rows:
             notes.append(
                 f"Rows left out, with no measured time or a tile that cannot run: {found.unused_rows:,}"

@@ -1,6 +1,7 @@
 """`tilescope predict`: a table of kernel launches, with the simulated time of each."""
 
 import csv
+import re
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tilescope.sim.timings import read_timings
 from tilescope.spec.machine import KERNEL_NAMES
 
 _COLUMN = "predicted_us"
+_FORMULA = re.compile(r"[=@]|[+-](?![\d., eE+-]*$)")
 
 
 def predict(table: Path, /, *, machine: str = "cpu") -> None:
@@ -34,9 +36,11 @@ def predict(table: Path, /, *, machine: str = "cpu") -> None:
     assert timings.table
     kept = [place for place, name in enumerate(timings.table.names) if name != _COLUMN]
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow([*(timings.table.headings[place] for place in kept), _COLUMN])
+    writer.writerow([*(_as_text(timings.table.headings[place]) for place in kept), _COLUMN])
     for cells, time in zip(timings.table.rows, estimates.predicted_us.tolist(), strict=True):
-        writer.writerow([*(cells[place] for place in kept), "" if np.isnan(time) else round(time, 4)])
+        writer.writerow(
+            [*(_as_text(cells[place]) for place in kept), "" if np.isnan(time) else round(time, 4)]
+        )
 
     notes = [f"Times are simulated on {chip.name}."]
     for family in (name for name in KERNEL_NAMES if name in estimates.family):
@@ -53,3 +57,8 @@ def predict(table: Path, /, *, machine: str = "cpu") -> None:
             f"Tiles that cannot run: {len(illegal):,}. On line {timings.table.lines[first]}: {reason}"
         )
     print("\n".join(notes), file=sys.stderr)
+
+
+def _as_text(cell: str) -> str:
+    """So that a spreadsheet does not take a note for a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
