@@ -64,7 +64,7 @@ def expect_transfer(problem: Transfer, inputs: Inputs, rows: Ints) -> Expected:
 
 
 def source_rows(rows: int, inputs: Inputs) -> Array:
-    return np.hstack([inputs[role].reshape(rows, -1) for role in ("x", "right") if role in inputs])
+    return np.concatenate([inputs[role].reshape(rows, -1) for role in ("x", "right") if role in inputs], 1)
 
 
 def saturated(cache: KVCache, keys: Array) -> Array:

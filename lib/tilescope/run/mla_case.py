@@ -88,7 +88,7 @@ class MlaCase(StepsCase):
 
         members = zip(sample.members.tolist(), problem.q_lens.tolist(), strict=True)
         x = np.concatenate([random.tensor("x", member, (q_len, layer.hidden)) for member, q_len in members])
-        tensors, _, positions = place_tokens(
+        tensors, positions = place_tokens(
             len(x), call.cache, call.block_table, problem.kv_lens, problem.q_lens
         )
         tables = rope_tables(positions, layer.rope_dim) if layer.rope_dim else np.zeros((2, len(x), 0))

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.kernels.arrays import F32, Array, integers, is_float, numbers
+from tilescope.kernels.arrays import Array, contiguous_floats, integers, is_float, numbers
 from tilescope.kernels.cache import KVCache
 from tilescope.kernels.native import isa, thread_count
-from tilescope.kernels.rows import cast
 from tilescope.layers.mla_model import mla_fields, mla_weights
 from tilescope.layers.schedules import scheduled_steps
-from tilescope.plan.tiling import unroll
+from tilescope.layers.step import Source, Step
 from tilescope.run.replay import Replay
 from tilescope.run.steps import Tensors, packed
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.limits import MAX_LENGTH
 from tilescope.spec.mla import MlaLayer
 from tilescope.spec.models import Model, Rope, load_model
+from tilescope.spec.problem import Transfer
 from tilescope.spec.rope import TRAINED_LENGTH, rope_tables, scaling_parameters
 from tilescope.spec.schedule import Schedule
 
@@ -83,7 +83,7 @@ class MlaRunner:
         return self._layer
 
     def new_cache(self, pages: int, **channel_terms: Any) -> KVCache:
-        """An empty cache in the layer's mode. Per-channel scaling needs `k_scale`, and may take `k_offset`."""
+        """An empty cache in the layer's mode. Per-channel scaling takes `k_scale` and `k_offset`."""
         spec = self._layer.attention
         if spec.scaling == "channel" and "k_scale" not in channel_terms:
             raise InputError("scaling='channel' needs k_scale, one for each quantised column")
@@ -127,10 +127,10 @@ class MlaRunner:
         if (cos is None) != (sin is None):
             raise InputError("cos and sin go together; give both or neither")
 
-        tensors, lengths, positions = place_tokens(len(x), cache, block_table, kv_lens, q_lens)
+        tensors, positions = place_tokens(len(x), cache, block_table, kv_lens, q_lens)
         if cos is None and layer.rope_dim:
-            cos, sin = self._tables(positions, lengths)
-        floats = {"x": x} | (
+            cos, sin = self._tables(positions, tensors["kv_lens"].repeat(tensors["q_lens"].tolist()))
+        floats = {"given": x} | (
             {"cos": numbers("cos", cos), "sin": numbers("sin", sin)} if layer.rope_dim else {}
         )
         with self._lock:
@@ -138,34 +138,35 @@ class MlaRunner:
 
     def _run(self, floats: dict[str, Array], others: Tensors, threads: int) -> Array:
         """Decode repeats a few shapes, so their buffers and validated calls are kept."""
-        x, key = (
-            floats.pop("x"),
-            (*(array.shape for array in floats.values()), len(others["slots"]), threads, isa()),
-        )
+        tokens = len(floats["given"])
+        key = (*((array.shape, array.dtype) for array in floats.values()), threads, isa())
         replay = self._replays.pop(key, None)
         if replay is None:
-            one_sequence = self._layer.replace(batch=1, q_len=len(x), kv_len=len(x), cache="paged")
-            steps = list(scheduled_steps(one_sequence, self._schedules, "cpu").values())
-            tensors = {name: array.astype(F32) for name, array in floats.items()} | self._weights | others
-            tensors["x"] = cast(x, dtype=self._layer.dtype, out=np.empty(x.shape, F32), threads=threads)
-            replay = Replay(steps, tensors, threads)
+            buffers = {name: contiguous_floats(array)[0].copy() for name, array in floats.items()}
+            replay = Replay(self._list_steps(tokens), buffers | self._weights | others, threads)
         else:
-            cast(x, dtype=self._layer.dtype, out=replay.tensors["x"], threads=threads)
             for name, array in floats.items():
                 replay.tensors[name][...] = array
             replay.tensors |= others
             replay.run()
         *_, output = replay.results.values()
-        if len(x) * self._layer.heads <= _KEPT_ROWS:
+        if tokens * self._layer.heads <= _KEPT_ROWS:
             del replay.tensors["cache"], replay.tensors["scatter"]  # the caller may want to free it
             replay.results["scatter"] = None
             self._replays = dict([*self._replays.items(), (key, replay)][-_KEPT_SHAPES:])
         return np.array(output)
 
-    def _tables(self, positions: Array, lengths: Array) -> tuple[Array, Array]:
+    def _list_steps(self, tokens: int) -> list[Step]:
+        """Only attention depends on the sequences' lengths, and it reads those from tensors."""
+        layer = self._layer.replace(batch=1, q_len=tokens, kv_len=tokens, cache="paged")
+        rounding = Transfer(rows=tokens, width=layer.hidden, dtype=layer.dtype)
+        first = Step("x", "prolog", "Round to the working format", rounding, {"x": Source("given")})
+        return [first, *scheduled_steps(layer, self._schedules, "cpu").values()]
+
+    def _tables(self, positions: list[int], lengths: Array) -> tuple[Array, Array]:
         rope, dim = self._rope, self._layer.rope_dim
         if rope.scaling == "none":
-            return rope_tables(0 * positions, dim)
+            return rope_tables(np.zeros(len(positions)), dim)
         given = dict(rope.parameters) | {"length": lengths}
         parameters = {name: given[name] for name in scaling_parameters(rope.scaling) if name in given}
         try:
@@ -176,29 +177,40 @@ class MlaRunner:
 
 def place_tokens(
     tokens: int, cache: KVCache, block_table: Any, kv_lens: Any, q_lens: Any
-) -> tuple[Tensors, Array, Array]:
-    """The tensors that say where the new tokens go; then each token's sequence length, and its position."""
-    table, kv_lens = integers("block_table", block_table, 2), integers("kv_lens", kv_lens, 1).astype(np.int64)
-    q_lens = np.ones_like(kv_lens) if q_lens is None else integers("q_lens", q_lens, 1).astype(np.int64)
+) -> tuple[Tensors, list[int]]:
+    """The tensors that say where the new tokens go, and each one's position.
+
+    Decode has few tokens, and for so few, lists are several times as fast as arrays.
+    """
+    table, kv_lens = integers("block_table", block_table, 2), integers("kv_lens", kv_lens, 1)
+    q_lens = integers("q_lens", [1] * len(kv_lens) if q_lens is None else q_lens, 1)
     if not len(table) == len(kv_lens) == len(q_lens):
         raise InputError(f"block_table has {len(table)} rows; kv_lens and q_lens need a length for each")
-    room = min(table.shape[1] * cache.page_size, MAX_LENGTH)
-    if ((q_lens < 0) | (q_lens > kv_lens) | (kv_lens > room)).any():
+    size, pages, lengths = (
+        cache.page_size,
+        cache.pages,
+        list(zip(kv_lens.tolist(), q_lens.tolist(), strict=True)),
+    )
+    room = min(table.shape[1] * size, MAX_LENGTH)
+    if not all(0 <= new <= total <= room for total, new in lengths):
         raise InputError(
             f"kv_lens must include the new tokens, and fit the {room} slots of a row of block_table"
         )
-    if q_lens.sum() != tokens:
+    if (asked := sum(new for _, new in lengths)) != tokens:
         raise InputError(
-            f"x has {tokens} tokens, but q_lens (1 for each sequence if not given) add up to {q_lens.sum()}"
+            f"x has {tokens} tokens, but q_lens (1 for each sequence if not given) add up to {asked}"
         )
-    sequence, index = unroll(q_lens)
-    positions = (kv_lens - q_lens)[sequence] + index
-    entry, row = np.divmod(positions, cache.page_size)
-    pages = table[sequence, entry].astype(np.int64)
-    slots = pages * cache.page_size + row
-    if pages.min() < 0 or pages.max() >= cache.pages or len(set(slots.tolist())) < tokens:
-        raise InputError(
-            f"block_table must give each new token a slot of its own, on pages 0 to {cache.pages - 1}"
-        )
-    tensors = {"cache": cache, "block_table": table, "kv_lens": kv_lens, "q_lens": q_lens, "slots": slots}
-    return tensors, kv_lens[sequence], positions
+    places = [
+        (row, position) for row, (total, new) in enumerate(lengths) for position in range(total - new, total)
+    ]
+    slots = [table.item(row, position // size) * size + position % size for row, position in places]
+    if min(slots) < 0 or max(slots) >= pages * size or len(set(slots)) < tokens:
+        raise InputError(f"block_table must give each new token a slot of its own, on pages 0 to {pages - 1}")
+    tensors = {
+        "cache": cache,
+        "block_table": table,
+        "kv_lens": kv_lens,
+        "q_lens": q_lens,
+        "slots": np.array(slots),
+    }
+    return tensors, [position for _, position in places]
