@@ -7,6 +7,7 @@ _MODULES = {
     "spec.errors": ["InputError"],
     "spec.problem": ["Attention", "Matmul", "RowOp", "Transfer"],
     "spec.schedule": ["Schedule"],
+    "spec.dispatch": ["DispatchTable", "load_dispatch_table"],
     "spec.masks": ["BlockSparse", "alibi_slopes", "logn_factors", "tree_mask"],
     "spec.layouts": ["from_nz", "to_nz"],
     "kernels.cache": ["KVCache"],

@@ -24,6 +24,7 @@ from tilescope.kernels.planes import Plane
 from tilescope.kernels.score_options import additive_mask, key_lists, score_options
 from tilescope.plan.attention import plan_attention
 from tilescope.spec.attention import Attention
+from tilescope.spec.dispatch import DispatchTable, dispatched
 from tilescope.spec.errors import InputError
 from tilescope.spec.limits import MAX_LENGTH
 from tilescope.spec.masks import BlockSparse
@@ -43,7 +44,7 @@ def paged_attention(
     causal: bool = True,
     window: int | None = None,
     softcap: float | None = None,
-    schedule: Schedule | None = None,
+    schedule: Schedule | DispatchTable | None = None,
     threads: int | None = None,
     return_lse: bool = False,
     *,
@@ -70,13 +71,13 @@ def paged_attention(
     """
     if not isinstance(cache, KVCache):
         raise InputError(f"cache is a {type(cache).__name__}; give a KVCache, or wrap it with from_arrays")
-    if schedule is not None and not isinstance(schedule, Schedule):
-        raise InputError(f"schedule is a {type(schedule).__name__}; give a Schedule, or None")
     if scale is None and cache.spec.latent_dim:
         raise InputError("scale must be given for an MLA cache: it follows the model's head, not the latent")
     q = _queries(q, cache, q_scale, q_dtype, logn)
     table, kv_lens = integers("block_table", block_table, 2), integers("kv_lens", kv_lens, 1)
     q_lens = None if q_lens is None else integers("q_lens", q_lens, 1)
+    if schedule is not None and not isinstance(schedule, Schedule):
+        schedule = dispatched(schedule, "attention", len(kv_lens), int(kv_lens.max(initial=0)))
     threads = native.thread_count(threads)
     shapes = cache._shape, q.shape[:2], table.shape
     if alibi is None and alibi_slopes is not None:
@@ -206,7 +207,7 @@ def _run(
     if launch.has_options or bias is not None or sinks is not None or shift is not None:
         options = score_options(launch.plan, bias, lists, slopes, sinks, shift)
 
-    out, lse = np.empty(launch.out_shape, F32), np.empty(launch.out_shape[:2], F32)
+    out, lse = native.output(launch.out_shape, F32), native.output(launch.out_shape[:2], F32)
     native.run_waves(
         native.build().attention, launch.waves(), cache._native, options.native if options else ffi.NULL,
         ffi.from_buffer(FLOATS, q), launch.scale, ffi.from_buffer(INT32S, table), table.shape[1],

@@ -21,6 +21,7 @@ from tilescope.kernels.arrays import (
 from tilescope.kernels.native import BYTES, FLOATS, FORMAT_CODES, Wave, ffi, pointer
 from tilescope.kernels.weights import PackedWeights, check_matrix, check_zero_point, quantize
 from tilescope.plan.grid import plan_grid
+from tilescope.spec.dispatch import DispatchTable, dispatched
 from tilescope.spec.errors import InputError
 from tilescope.spec.limits import MAX_SCRATCH_BYTES
 from tilescope.spec.problem import Matmul
@@ -93,7 +94,7 @@ def matmul(
     x: Any,
     w: Any,
     activations: str | None = None,
-    schedule: Schedule | None = None,
+    schedule: Schedule | DispatchTable | None = None,
     threads: int | None = None,
     *,
     x_scale: Any = None,
@@ -108,11 +109,11 @@ def matmul(
     `w` comes from `quantize`, or is a plain array. Float x gives float32, and stays float unless
     `activations` is "int8". int8 x with int8 codes gives exact int32. docs/api.md describes the options.
     """
-    if schedule is not None and not isinstance(schedule, Schedule):
-        raise InputError(f"schedule is a {type(schedule).__name__}; give a Schedule, or None")
     if not isinstance(activations, str | None) or activations not in _ACTIVATIONS:
         raise InputError(f"activations is {activations!r}; use None, 'int8' or 'int8-asymmetric'")
     x = _operand("x", x, transpose_x)
+    if schedule is not None and not isinstance(schedule, Schedule):
+        schedule = dispatched(schedule, "matmul", x.shape[-2] if x.ndim > 1 else 1)
     if not isinstance(w, PackedWeights):
         w = _operand("w", w, transpose_w)
         w = quantize(w) if w.dtype == _INT8 else w
@@ -181,7 +182,7 @@ def _plain(x: Array, w: Array, schedule: Schedule | None, threads: int) -> Array
     plane = ffi.new("ts_plane *")
     plane.codes, plane.format = pointer(w), FORMAT_CODES[FLOAT_FORMATS[dtype]]
     plane.head_stride, plane.row_stride = w.strides[0], w.strides[-1 if transposed else -2]
-    out = np.empty(launch.shape, F32)
+    out = native.output(launch.shape, F32)
     native.run_waves(
         native.build().float_matmul, launch.waves(), plane, transposed,
         ffi.from_buffer(FLOATS, contiguous(x)), x.shape[-1], ffi.from_buffer(FLOATS, out),
@@ -231,7 +232,7 @@ def _packed(
             FORMAT_CODES["int8" if are_codes else "f32"], rows, packed_x, launch.threads,
         )
     )  # fmt: skip
-    out = np.empty(launch.shape, _INT32 if exact else F32)
+    out = native.output(launch.shape, _INT32 if exact else F32)
     native.run_waves(
         kernels.packed_matmul, launch.waves(), w._native, packed_x, _floats(scale), ffi.from_buffer(out)
     )

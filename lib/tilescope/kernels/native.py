@@ -31,6 +31,7 @@ _BUILDS = {
 }
 _isa = ContextVar("isa", default=os.environ.get("TILESCOPE_ISA") or next(iter(_BUILDS)))
 _traces: ContextVar[list["Trace"] | None] = ContextVar("traces", default=None)
+_poisoned = ContextVar("poisoned", default=False)
 
 
 def isas() -> tuple[str, ...]:
@@ -83,6 +84,24 @@ def threads_worth(threads: int | None, work: float) -> int:
 def pointer(array: NDArray[Any] | None, to: str = "void") -> Any:
     """The address of an array of any dtype and strides. The caller keeps the array alive."""
     return ffi.NULL if array is None else ffi.cast(f"{to} *", array.__array_interface__["data"][0])
+
+
+def output(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """An array for C to fill. The allocator may hand back the last call's result, so see `poison_outputs`."""
+    array = np.empty(shape, dtype)
+    if _poisoned.get():
+        array.fill(np.iinfo(array.dtype).min if array.dtype.kind == "i" else np.nan)
+    return array
+
+
+@contextmanager
+def poison_outputs() -> Iterator[None]:
+    """In the block, each result starts as NaN, so that a part which a kernel leaves unwritten shows."""
+    token = _poisoned.set(True)
+    try:
+        yield
+    finally:
+        _poisoned.reset(token)
 
 
 def succeeded(status: int) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from tilescope.kernels.arrays import F32, FLOAT_FORMATS, as_array, numbers
 from tilescope.kernels.codes import Codes, Quantizer, group_size, run_into_codes
-from tilescope.kernels.native import FORMAT_CODES, lib
+from tilescope.kernels.native import FORMAT_CODES, lib, output
 from tilescope.kernels.row_launch import RowKernel
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.formats import FORMATS
@@ -199,7 +199,7 @@ def _finish(kernel: RowKernel, options: Options, return_sum: bool = False) -> An
         if out.shape != kernel.shape or out.dtype not in FLOAT_FORMATS or not out.flags.writeable:
             raise InputError(f"out must be a writable f32, f16 or bf16 array of shape {kernel.shape}")
     elif how is None:
-        out = np.empty(kernel.shape, rounded)
+        out = output(kernel.shape, rounded)
     if dtype is not None and (out is None or out.dtype != rounded):
         kernel.fields["round_to"] = FORMAT_CODES[dtype]
     if how is None:

@@ -1,0 +1,79 @@
+"""A dispatch table: the schedule to use for each batch size and context length."""
+
+import json
+import os
+from bisect import bisect_left
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from tilescope.spec.errors import InputError
+from tilescope.spec.schedule import Schedule
+from tilescope.spec.value import Value, knob
+
+MAX_TABLE_BYTES = 1 << 24
+
+
+class Bucket(Value):
+    batch: int = knob(..., "Most sequences, or rows of a matmul's x, that it serves", ge=1)
+    length: int = knob(0, "Most keys in the longest sequence; 0 for a matmul", ge=0)
+    schedule: Schedule
+    parameters: dict[str, Any] = knob({}, "The schedule under the names that the target kernel gives it")
+    time_us: float | None = knob(None, "Of this schedule, at this batch and length", gt=0)
+    loss: float = knob(0.0, "How much longer it takes than this bucket's own best", unit="share", ge=0)
+
+
+class DispatchTable(Value):
+    version: Literal[1] = 1
+    op: Literal["attention", "matmul"]
+    times: str = knob("", "Whether the times were measured or simulated, and on what")
+    buckets: tuple[Bucket, ...] = knob(..., "One for each batch with each length", min_length=1)
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        batches, lengths, schedules = self._grid
+        if not len(self.buckets) == len(schedules) == len(batches) * len(lengths):
+            raise InputError("buckets must hold each batch with each length, once")
+        return self
+
+    @cached_property
+    def _grid(self) -> tuple[list[int], list[int], dict[tuple[int, int], Schedule]]:
+        schedules = {(bucket.batch, bucket.length): bucket.schedule for bucket in self.buckets}
+        batches, lengths = (sorted(set(sizes)) for sizes in zip(*schedules, strict=True))
+        return batches, lengths, schedules
+
+    def pick(self, batch: int, length: int = 0) -> Schedule:
+        """The smallest bucket that holds the call. The last ones also serve anything larger."""
+        batches, lengths, schedules = self._grid
+        row = bisect_left(batches, batch, hi=len(batches) - 1)
+        column = bisect_left(lengths, length, hi=len(lengths) - 1)
+        return schedules[batches[row], lengths[column]]
+
+
+def dispatched(table: object, op: str, batch: int, length: int = 0) -> Schedule:
+    """For a kernel whose `schedule` argument is neither None nor a Schedule."""
+    if not isinstance(table, DispatchTable):
+        raise InputError(f"schedule is a {type(table).__name__}; give a Schedule, a DispatchTable, or None")
+    if table.op != op:
+        raise InputError(f"schedule is a dispatch table for {table.op}; tune one for {op}")
+    return table.pick(batch, length)
+
+
+def load_dispatch_table(path: str | os.PathLike[str]) -> DispatchTable:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            document = json.loads(file.read(MAX_TABLE_BYTES))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a dispatch table's JSON: {error}") from None
+    if not isinstance(document, dict) or document.get("version") != 1:
+        raise InputError(
+            f"{path} is not a dispatch table of version 1; write one with tilescope tune --table"
+        )
+    try:
+        return DispatchTable(**document)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
