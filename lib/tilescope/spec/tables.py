@@ -100,17 +100,20 @@ def read_table(path: str | os.PathLike[str], expected: Collection[str]) -> Table
     return parse_table(text, expected, os.fspath(path))
 
 
-def parse_table(text: str, expected: Collection[str], source: str = "the table") -> Table:
+def parse_table(
+    text: str, expected: Collection[str], source: str = "the table", first_line: int = 1
+) -> Table:
+    """`first_line` is the number of the text's first line, for a file that is read a part at a time."""
     lines = io.StringIO(text.removeprefix("\ufeff"), newline=None).readlines()
     start, separator = _find_header(lines, expected, source)
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    rows, numbers, line = [], [], start + 1
+    rows, numbers, line = [], [], start + first_line
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]) and not (rows and cells[0].startswith("#")):
                 rows.append(cells)
                 numbers.append(line)
-            line = start + reader.line_num + 1
+            line = start + reader.line_num + first_line
     except csv.Error as error:
         raise InputError(f"{source}, line {line}: {error}; check its quotes") from None
     headings = rows[0]
