@@ -1,6 +1,7 @@
 /* Row operations. Each is a choice of stages, which a row passes through in float32 and in this order:
  *
- *   load, dequantise, + residual, the operation itself, * gain, + shift, + added, round, * smoothing, quantise
+ *   load, dequantise, + residual, the operation itself, * gain, + shift, + added, round, * smoothing,
+ * quantise
  *
  * A task that holds only some columns cannot reduce a row. A first call then measures every row, and
  * leaves its statistics and its quantiser's scales in memory.
@@ -57,17 +58,31 @@ static void store(const piece *part, const ts_operand *operand) {
 
 enum { ADD, SUBTRACT, MULTIPLY, MULTIPLY_ONE_PLUS, DIVIDE };
 
-/* Does nothing if the call has no such operand. */
+INLINE void combine_vectors(int format, int how, float *values, const uint8_t *terms, int64_t count) {
+    EACH_VECTOR(i, count) {
+        vf v = v_load(values + i), term = decode(format, terms + format_bytes(format, i));
+        if (how == ADD) v += term;
+        else if (how == SUBTRACT) v -= term;
+        else if (how == DIVIDE) v /= term;
+        else v *= how == MULTIPLY ? term : 1.0f + term;
+        v_store(values + i, v);
+    }
+}
+
+/* Does nothing if the call has no such operand. Whole vectors of floats are read where they lie. */
 INLINE void combine(const piece *part, int how, const ts_operand *operand) {
     if (!operand->data) return;
-    float *values = part->values, *terms = part->terms;
-    int64_t count = part->count;
-    fetch(part, operand, part->first, count, terms);
-    EACH_VECTOR(i, count) {
-        vf v = v_load(values + i), term = v_load(terms + i);
-        if (how == MULTIPLY_ONE_PLUS) term += 1.0f;
-        v_store(values + i, how == ADD ? v + term : how == SUBTRACT ? v - term : how == DIVIDE ? v / term : v * term);
+    int format = operand->format;
+    int64_t whole = operand->group == 1 && format <= TS_BF16 ? part->count / LANES * LANES : 0;
+    if (whole) {
+        const uint8_t *terms = row_of(part, operand) + format_bytes(format, part->first);
+        if (format == TS_F32) combine_vectors(TS_F32, how, part->values, terms, whole);
+        else if (format == TS_F16) combine_vectors(TS_F16, how, part->values, terms, whole);
+        else combine_vectors(TS_BF16, how, part->values, terms, whole);
     }
+    if (whole == part->count) return;
+    fetch(part, operand, part->first + whole, part->count - whole, part->terms);
+    combine_vectors(TS_F32, how, part->values + whole, (uint8_t *)part->terms, part->count - whole);
 }
 
 INLINE void round_values(int format, float *values, int64_t count) {
@@ -167,10 +182,12 @@ static void activate(const piece *part) {
 /* Lane i gets pairs[2 i + odd]. */
 INLINE vf every_other(const float *pairs, int odd) {
     vi index = (2 * v_lane() + odd) & (LANES - 1);
-    return v_select(v_lane() < LANES / 2, v_lookup(v_load(pairs), index), v_lookup(v_load(pairs + LANES), index));
+    return v_select(v_lane() < LANES / 2, v_lookup(v_load(pairs), index),
+                    v_lookup(v_load(pairs + LANES), index));
 }
 
-/* For output columns that lie in one half of a span: what cos multiplies, and with its sign, what sin does. */
+/* For output columns that lie in one half of a span: what cos multiplies, and with its sign, what sin does.
+ */
 static void fetch_partners(const piece *part, int64_t first, int64_t count, float *own, float *other) {
     const ts_row_call *call = part->call;
     int64_t half = call->span / 2;
@@ -279,8 +296,12 @@ static int64_t run_task(const void *context, int64_t index) {
     float *scratch = ts_scratch(TASK_SCRATCH, 4 * floats * sizeof(float));
     if (!scratch) return OUT_OF_MEMORY;
     piece part = {
-        .call = call, .first = task.column, .count = task.columns,
-        .values = scratch, .terms = scratch + floats, .spare = scratch + 2 * floats,
+        .call = call,
+        .first = task.column,
+        .count = task.columns,
+        .values = scratch,
+        .terms = scratch + floats,
+        .spare = scratch + 2 * floats,
     };
     for (part.row = task.row; part.row < task.row + task.rows; part.row++) {
         part.outer = part.row / call->inner_rows;
