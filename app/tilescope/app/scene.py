@@ -149,6 +149,14 @@ class Part:
             return self.simulation.buffers
         return check_buffers(self.problem, self.step.schedule, self.machine)
 
+    @property
+    def nearest_fit(self) -> dict[str, Any]:
+        """The changes that would let the tile run. None will, if the trouble is not its size."""
+        try:
+            return self.buffers.changes
+        except InputError:
+            return {}
+
     @cached_property
     def plan(self) -> Plan:
         return _plan(self.problem, self.schedule, self.machine.cores)

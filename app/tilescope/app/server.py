@@ -1,6 +1,7 @@
 """Serves the notebooks as one app, on loopback."""
 
 import errno
+import signal
 import socket
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ HOST, DEFAULT_PORT = "127.0.0.1", 8750
 PAGES = {"": "workbench.py"}  # by path
 _PORTS_TRIED = 20
 _SESSION_SECONDS = 30  # that a closed tab's session is kept, in case it reconnects
+_session_managers: list[Any] = []
 
 
 def notebooks_folder() -> Path:
@@ -31,7 +33,7 @@ def build_app(pages: dict[str, Path] | None = None) -> ASGIApp:
     pages = pages or {path: notebooks_folder() / name for path, name in PAGES.items()}
     builder = marimo.create_asgi_app(quiet=True, session_ttl=_SESSION_SECONDS, html_head=head_html())
     for path, notebook in pages.items():
-        builder = builder.with_app(path=path, root=str(notebook), middleware=[_follow_system_theme])
+        builder = builder.with_app(path=path, root=str(notebook), middleware=[_adopt])
     return Guard(builder.build())
 
 
@@ -48,14 +50,24 @@ def listen(port: int | None) -> socket.socket:
 
 
 def run_server(app: ASGIApp, listener: socket.socket) -> None:
-    """Until Ctrl-C or SIGTERM."""
+    """Until Ctrl-C or SIGTERM, either of which ends as KeyboardInterrupt."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
     try:
-        uvicorn.Server(config).run([listener])
+        _Server(config).run([listener])
     finally:
         shared_workers().close()
 
 
-def _follow_system_theme(app: Any) -> Any:
-    app.state.config_manager = app.state.config_manager.with_overrides({"display": {"theme": "system"}})
-    return app
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        for manager in _session_managers:  # an open session would keep the process alive
+            await manager.shutdown()
+
+
+def _adopt(page: Any) -> Any:
+    """marimo shows a page's own app only to a middleware."""
+    page.state.config_manager = page.state.config_manager.with_overrides({"display": {"theme": "system"}})
+    _session_managers.append(page.state.session_manager)
+    return page

@@ -135,7 +135,7 @@ def _attention_task_loops(nest: _Nest, plan: AttentionPlan) -> None:
     lengths = np.unique(tiles.split[splits > 1])
     texts = {
         "sequence": "for each sequence:",
-        "heads": f"for each {'KV head' if plan.task_heads == 1 else f'{plan.task_heads} KV heads'}:",
+        "heads": f"for each {'KV head' if plan.task_heads == 1 else f'block of {plan.task_heads} KV heads'}:",
         "queries": f"for each query tile of {plan.tile_q} rows:",
         "splits": f"for each split of {lengths[0] if len(lengths) == 1 else 'the'} keys:",
     }

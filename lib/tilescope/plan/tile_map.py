@@ -25,7 +25,7 @@ class Place:
     head: int = 0  # KV head
     row: int = 0  # in attention: token * group + head within the group
     column: int = 0
-    inner: int = 0  # along the axis that is summed over: a key, or an input of a matmul
+    inner: int = -1  # along the axis that is summed over: a key, or an input; -1 is the first that is seen
     prefix: bool = False  # in the pass over a shared prefix
 
 
@@ -161,7 +161,7 @@ def _attention_tile(plan: AttentionPlan, place: Place) -> Tile:
     tile = int(among[max(np.searchsorted(tiles.row[among], place.row, "right") - 1, 0)])
     rows = range(int(tiles.row[tile]), int(tiles.row[tile] + tiles.rows[tile]))
     keys = range(int(_key_counts(plan)[tile]))
-    key = _inside(place.inner, len(keys))
+    key = _inside(int(tiles.key_begin[tile]) if place.inner < 0 else place.inner, len(keys))
     inner = _span(key, plan.tile_kv, _span(key, int(tiles.split[tile]), keys))
     inside = Place(
         int(tiles.sequence[tile]), _inside(place.head, problem.kv_heads), _inside(place.row, rows.stop),

@@ -1,9 +1,10 @@
 """The plan as nested loops."""
 
-from tilescope.app.blocks import Block, card, cell, table
+from tilescope.app.blocks import Block, button, card, cell, table
+from tilescope.app.panel import Download
 from tilescope.app.scene import Part
 from tilescope.app.wording import bytes_text
-from tilescope.plan.loop_nest import Line, loop_nest
+from tilescope.plan.loop_nest import Line, format_nest, loop_nest
 
 
 def loops_card(part: Part) -> Block:
@@ -13,7 +14,9 @@ def loops_card(part: Part) -> Block:
         "A loop's bytes are all that is loaded and stored inside it; ≈ is a mean over unequal trips."
     )
     headings = ["", "Trips", "Runs in all", "Bytes each run", "Bytes in all"]
-    return card("Loop nest", caption, table("nest", headings, [_row(line) for line in lines], align="lrrrr"))
+    nest = table("nest", headings, [_row(line) for line in lines], align="lrrrr")
+    save = button("save_nest", "Save as text", lambda: Download("loops.txt", format_nest(lines) + "\n"))
+    return card("Loop nest", caption, nest, tools=[save])
 
 
 def _row(line: Line) -> list[str | dict[str, object]]:

@@ -9,6 +9,7 @@ from tilescope.app.figures import roofline_figure, sweep_figure
 from tilescope.app.scene import Part, Scene
 from tilescope.app.views.picker import part_picker
 from tilescope.app.wording import bytes_text, error_text, machine_text, share_text, time_text
+from tilescope.plan.defaults import available_threads
 from tilescope.run.sweep import Point, sweep, sweep_values
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.experiment import fields_for
@@ -53,7 +54,7 @@ def _sweep_cards(scene: Scene) -> tuple[Block, Block | None]:
     hint = "Values to try, with spaces or commas between them; or semicolons, if a value is itself a list"
     tools = [which, entry("sweep_values", "Values", typed, keep, placeholder="auto", hint=hint, wide=True)]
     try:
-        values = _typed_values(scene, field, typed) if typed.strip() else sweep_values(experiment, field)
+        values = _typed_values(scene, field, typed) if typed.strip() else _usual_values(scene, field)
     except InputError as error:
         return card("Sweep", "", placeholder(str(error), _HEIGHT, "bad"), tools=tools), None
     points, wanted = sweep(experiment, field, values), (experiment, field, values)
@@ -118,6 +119,14 @@ def _swept_fields(scene: Scene) -> list[str]:
         *map(part.flat_name, sorted(tiles, key=lambda name: name not in _FIRST)),
         *sorted(others, key=label_of),
     ]
+
+
+def _usual_values(scene: Scene, field: str) -> list[Any]:
+    if field == "threads":  # this CPU is measured anew for each count, so only those that it has
+        return sorted(
+            {available_threads(), *(1 << power for power in range(available_threads().bit_length()))}
+        )
+    return sweep_values(scene.experiment, field)
 
 
 def _typed_values(scene: Scene, field: str, typed: str) -> list[Any]:

@@ -98,10 +98,10 @@ def _explanation(scene: Scene) -> Block:
     part = scene.telling_part
     if scene.simulation is None or part.simulation is None:
         nearest = button(
-            "apply", "Use that tile", partial(part.change_schedule, **part.buffers.changes), style="primary"
+            "apply", "Use that tile", partial(part.change_schedule, **part.nearest_fit), style="primary"
         )
         words = text(sentence(part.refusal), "bad", "explanation")
-        return box("sentence", words, nearest if part.buffers.nearest else None, key="why")
+        return box("sentence", words, nearest if part.nearest_fit else None, key="why")
     offers = [
         button("apply", "Apply", partial(_apply, part, best), "Make this change", "primary")
         for best in part.simulation.changes[:1]
