@@ -12,7 +12,7 @@ HOME = Path(__file__).parents[1] / ".venv-peers"
 FOLDER = HOME / "lib" / f"python{sys.version_info.major}.{sys.version_info.minor}" / "site-packages"
 PACKAGES = {
     "torch": ["torch==2.13.0"],
-    "transformers": ["transformers>=5"],
+    "transformers": ["transformers==5.27.*"],
     "onnxruntime": ["onnxruntime"],
     "openvino": ["--no-deps", "openvino"],  # its only other dependency is telemetry
 }

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilescope as ts
-from kernels.cases import assert_close, make_case
+from attention_cases import assert_close, make_case
 from tilescope.plan.attention import plan_attention
 
 FORMATS = ["f32", "f16", "bf16", "fp8", "int8", "int4"]

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import tilescope as ts
-from kernels.cases import assert_close, make_case
+from attention_cases import assert_close, make_case
 
 NARROW = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "fp8": ml_dtypes.float8_e4m3fn}
 FORMATS = ["f32", "f16", "bf16", "fp8", "int8", "int4"]

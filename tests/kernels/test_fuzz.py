@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilescope as ts
-from kernels.cases import make_case
+from attention_cases import make_case
 
 ROUNDS = 250
 DTYPES = [

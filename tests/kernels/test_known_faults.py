@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilescope as ts
-from kernels.cases import Case, assert_close, make_case, scalar_case
+from attention_cases import Case, assert_close, make_case, scalar_case
 
 
 def output(case, **options):

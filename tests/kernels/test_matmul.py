@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilescope as ts
-from kernels.cases import assert_close
+from attention_cases import assert_close
 from tilescope.check import reference
 
 sizes = st.one_of(st.integers(1, 20), st.sampled_from([31, 32, 33, 47, 48, 49, 64, 65, 131]))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tilescope as ts
-from kernels.cases import make_case
+from attention_cases import make_case
 
 SET_UP = """
 import os, time, numpy as np, tilescope as ts
