@@ -9,16 +9,20 @@ from tilescope.spec.errors import InputError
 
 
 def save_text(path: str | os.PathLike[str], text: str) -> None:
+    save_bytes(path, text.encode())
+
+
+def save_bytes(path: str | os.PathLike[str], content: bytes) -> None:
     target = Path(path).expanduser()
     try:
         if target.exists() and not target.is_file():  # such as /dev/stdout, which must not be replaced
-            target.write_text(text, encoding="utf-8")
+            target.write_bytes(content)
             return
         target = target.resolve()
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             draft = Path(folder) / target.name
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(text)
+            with draft.open("wb") as file:
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():
