@@ -108,8 +108,8 @@ def this_cpu(threads):
                 predicted += timings.predict(machine).predicted_us.tolist()
                 measured += timings.measured_us.tolist()
         shapes, predicted, measured = map(np.array, (shapes, predicted, measured))
-        reached = f"{choice_quality(shapes, predicted, measured):.1f}%; {percentage_error(predicted, measured):.1f}%"
-        yield f"This CPU's {op}: predicted-best tile; mean error", "95%; 15%", reached
+        choice, error = choice_quality(shapes, predicted, measured), percentage_error(predicted, measured)
+        yield f"This CPU's {op}: predicted-best tile; mean error", "95%; 15%", f"{choice:.1f}%; {error:.1f}%"
 
 
 def seconds(call, repeats=3):

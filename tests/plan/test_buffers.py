@@ -10,8 +10,8 @@ from tilescope.spec.schedule import Schedule
 ASCEND, H100 = load_machine("ascend910b"), load_machine("h100")
 MLA = Attention(batch=32, heads=128, kv_heads=1, head_dim=576, latent_dim=512, kv_len=4096, page_size=4096)
 HIGH_THROUGHPUT = Schedule(
-    tile_q=128, c1=(128, 128, 128, 256, 128, 256), v1=(16, 256), c2=(128, 128, 256, 256, 128, 128), v2=(16, 256),
-    pipeline="dispatched",
+    tile_q=128, c1=(128, 128, 128, 256, 128, 256), v1=(16, 256), c2=(128, 128, 256, 256, 128, 128),
+    v2=(16, 256), pipeline="dispatched",
 )  # fmt: skip
 F16 = Matmul(m=512, n=512, k=512, dtype="f16")
 

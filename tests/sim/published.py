@@ -20,7 +20,7 @@ def gemm(size, machine="ascend910c"):
 
 
 def _catlass(m, n, k, swizzle=3):
-    return Schedule(tile_m=m, tile_n=n, tile_k=k, l0=(m, n, k // 4), order="columns", swizzle=swizzle)
+    return Schedule(tile_m=m, tile_n=n, tile_k=k, l0=(m, n, k // 4), swizzle=swizzle)
 
 
 _WIDE = {"m": 20, "n": 6144, "k": 16384, "dtype": "f16"}

@@ -88,17 +88,29 @@ _GQA = {"heads": 16, "kv_heads": 4, "head_dim": 128}
 @pytest.mark.parametrize(
     ("machine", "problem", "schedule"),
     [
-        ("a100", Matmul(m=1024, n=2048, k=512, dtype="bf16"), Schedule(tile_m=128, tile_n=128, tile_k=64, stages=5)),
-        ("h100", Matmul(m=8, n=4096, k=2048, dtype="w8a16"), Schedule(tile_m=16, tile_n=64, tile_k=128, stages=2)),
+        (
+            "a100",
+            Matmul(m=1024, n=2048, k=512, dtype="bf16"),
+            Schedule(tile_m=128, tile_n=128, tile_k=64, stages=5),
+        ),
+        (
+            "h100",
+            Matmul(m=8, n=4096, k=2048, dtype="w8a16"),
+            Schedule(tile_m=16, tile_n=64, tile_k=128, stages=2),
+        ),
         ("h100", Matmul(m=2048, n=4096, k=512, dtype="bf16"), None),
         ("h100", Attention(batch=2, q_len=1024, kv_len=1024, **_GQA), Schedule(tile_q=128, tile_kv=128)),
         ("a100", Attention(batch=3, kv_len=(4000, 300, 900), **_GQA), Schedule(tile_kv=64, split_kv=0)),
         ("ascend910b", Matmul(m=1536, n=1536, k=1536, dtype="f16"), Schedule(tile_m=128, tile_n=256)),
         ("ascend910b", Attention(batch=12, kv_len=4096, page_size=128, **_GQA), Schedule(tile_kv=512)),
-        ("ascend910b", Attention(batch=12, kv_len=2048, page_size=128, **_GQA), Schedule(pipeline="dispatched")),
+        (
+            "ascend910b",
+            Attention(batch=12, kv_len=2048, page_size=128, **_GQA),
+            Schedule(pipeline="dispatched"),
+        ),
         ("ascend310p", RowOp(rows=512, width=4096), None),
     ],
-)  # fmt: skip
+)
 def test_a_launch_takes_as_long_as_in_simpy(machine, problem, schedule):
     simulation = simulate(problem, schedule, machine)
     assert simulation.predicted_us == pytest.approx(oracle.simulated_us(simulation), rel=0.05)

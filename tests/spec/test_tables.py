@@ -40,6 +40,13 @@ def test_what_cannot_be_read_is_named_by_its_line(text, message):
         parse_table(text, NAMES).numbers("time_us")
 
 
+def test_a_whole_number_with_three_zero_decimals_is_not_a_thousand_times_larger():
+    assert parse_table("m,time_us\n128.000,1\n", NAMES).numbers("m", whole=True) == [128]
+    assert parse_table("m;time_us\n128.000;1\n4.096;1\n", NAMES).numbers("m", whole=True) == [128000, 4096]
+    with pytest.raises(InputError, match="thousands or decimals"):
+        parse_table("m;time_us\n128.000;1\n", NAMES).numbers("m", whole=True)
+
+
 def test_a_file_that_is_missing_or_not_text_is_refused(tmp_path):
     with pytest.raises(InputError, match="cannot read"):
         read_table(tmp_path / "absent.csv", NAMES)

@@ -101,7 +101,9 @@ def _matmul(columns: Columns, machine: Machine, kernel: Kernel) -> None:
     columns.fill("tile_m", np.minimum(128, round_up(columns.m, np.where(columns.transpose_x, 32, 16))))
     columns.fill("tile_n", np.minimum(128, round_up(columns.n, 32)))
     columns.fill("split_k", 0)
-    columns.fill("order", CHOICES["order"].index("rows"))
+    # Hand-written Ascend kernels band the longer side, as CATLASS advises.
+    banded = (columns.m < columns.n) & (columns.pipeline == 0) & kernel.in_turn
+    columns.fill("order", np.where(banded, *map(CHOICES["order"].index, ("columns", "rows"))))
     columns.fill("swizzle", 8 if machine.kind == "gpu" else 4)
     step_bytes = columns.tile_m * columns.x_bits / 8 + columns.tile_n * columns.w_bits / 8
     if machine.kind == "gpu":
@@ -189,7 +191,7 @@ def _cube_and_vector_tiles(columns: Columns) -> None:
 
 
 def _balanced_split(columns: Columns, sequences: Columns, machine: Machine, kernel: Kernel) -> Ints:
-    """Cuts a sequence that holds more than one core's share of the keys into equal parts, as far as they fit."""
+    """Cuts a sequence that has more than one slot's share of the keys into equal parts."""
     owner, own = sequences_of(columns, sequences)
     reach = np.minimum(columns.window, columns.chunk)
     keys = np.minimum(own.kv_len - own.prefix, np.where(own.ranged, reach[owner], UNBOUNDED))

@@ -74,7 +74,9 @@ def check_buffers(problem: Problem, schedule: Schedule | None, machine: Machine)
     """Open fields take a rule's defaults. To see a library's own matmul tile, pass `sim.resolve`'s result."""
     schedule = schedule or Schedule()
     columns, wanted, kept = _examine(problem, [schedule], machine)
-    fills, violations, warnings = [], [], []
+    fills: list[Fill] = []
+    violations: list[str] = []
+    warnings: list[str] = []
     for demand in wanted:
         fill = Fill(demand.buffer, demand.holds, demand.field, int(demand.used[0]), int(demand.capacity))
         fills.append(fill)

@@ -152,7 +152,7 @@ def _join_neighbours(runs: Columns, problems: int) -> Columns:
     empty = np.flatnonzero(np.bincount(runs.key // _KEYS_PER_PROBLEM, minlength=problems) == 0)
     if len(empty):
         places = np.searchsorted(runs.key // _KEYS_PER_PROBLEM, empty)
-        blank = {"key": empty * _KEYS_PER_PROBLEM, "count": 1, "steps": 0, "keys": 0}
+        blank: dict[str, Any] = {"key": empty * _KEYS_PER_PROBLEM, "count": 1, "steps": 0, "keys": 0}
         runs = Columns(
             **{name: np.insert(getattr(runs, name), places, value) for name, value in blank.items()}
         )

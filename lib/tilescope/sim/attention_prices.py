@@ -113,7 +113,7 @@ def _ascend(
     size, rows, keys = operand_bytes(own), np.maximum(kinds.rows, 1), np.maximum(kinds.keys, 1)
     scores, outputs = rows * keys * own.heads, rows * own.value_dim * own.heads
     through_memory = machine.handover
-    depths = {}
+    depths: dict[str, Any] = {}
     for name, tile, n, k in (("k", own.c1.T, keys, own.head_dim), ("v", own.c2.T, own.value_dim, keys)):
         feed, multiply, _ = rates.cube(rows, n, k, tile[[0, 4, 2]], size)
         stages[f"feed_{name}"] = feed._replace(alone=feed.alone * own.heads)

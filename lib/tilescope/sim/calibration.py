@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tilescope.plan.tiling import Ints
 from tilescope.sim.cost import price
@@ -118,7 +117,7 @@ def _least_squares(
     start: Kernel,
     bounds: dict[str, tuple[float, float]],
 ) -> dict[str, float]:
-    from scipy.optimize import least_squares  # which takes longer to import than a prediction does
+    from scipy import optimize  # which takes longer to import than a prediction does
 
     groups = resolve_all(timings.problems, timings.schedules, machine)
     works = [part for group in groups for part in lower(group, timings.problems, machine)]
@@ -131,7 +130,7 @@ def _least_squares(
         tried = kernel.model_copy(update=constants)
         error = np.log(np.concatenate([price(work, machine, tried).total for _, work in works]) / measured)
         if not rivals.any():
-            return error
+            return np.asarray(error)
         # Among the tiles of one shape, it is the differences between the fast ones that choose a tile.
         common = np.bincount(shape, error * rivals) / np.maximum(np.bincount(shape, rivals), 1e-9)
         differences = _RANKING_WEIGHT * rivals * (error - common[shape])
@@ -159,7 +158,7 @@ def _least_squares(
         here = residuals(logs)
         return np.array([here - residuals(logs - step) for step in _STEP * np.eye(len(logs))]).T / _STEP
 
-    found = least_squares(
+    found = optimize.least_squares(  # type: ignore[operator]  # the stubs take it for its module
         residuals, first.clip(lowest + 0.02, highest - 0.02), slopes, (lowest, highest),
         loss="soft_l1", f_scale=_TYPICAL_ERROR, ftol=1e-4, max_nfev=40,
     )  # fmt: skip

@@ -47,7 +47,8 @@ def _refetch_us(kept: Any, passing: Any, inner: Any, outer: Any, rates: Rates) -
         fill = (footprint / (capacity_kib * KIB)) ** 3
         return fill / (1 + fill)
 
-    from_afar = passing * missed(outer, machine.private_l2_kib) * machine.feed_rate / machine.load_rate
+    from_afar = passing * missed(outer, machine.private_l2_kib) + kept * missed(inner, machine.private_l2_kib)
+    from_afar *= machine.feed_rate / machine.load_rate
     return rates.feed_us((kept + passing) * missed(inner, machine.l1_kib) + from_afar, 0)
 
 
@@ -65,7 +66,9 @@ def cpu_attention(stages: dict[str, Cost], own: Columns, kinds: Columns, rates: 
     lookups = _PAGE_ROWS * np.maximum(kinds.keys / own.page_size, 1) + kinds.keys * (own.cache_bits <= 8)
     all_rows = rows * both * 4 * heads
     footprints = tile_bytes + panel_bytes, tile_bytes + all_rows
-    refetch = _refetch_us(panels * heads * tile_bytes, panels * heads * panel_bytes, *footprints, rates)
+    refetch = _refetch_us(
+        (panels + wide) * heads * tile_bytes, panels * heads * panel_bytes, *footprints, rates
+    )
     for feed, product, width in (("feed_k", "qk", own.head_dim), ("feed_v", "pv", own.value_dim)):
         decodes = np.where(wide, ~own.mla | (feed == "feed_k"), panels)
         decode = _decode_us(kinds.keys * heads * width * decodes * own.decode_operations, rates)
@@ -105,7 +108,8 @@ def cpu_matmul(stages: dict[str, Cost], own: Columns, kinds: Columns, rates: Rat
     w_bytes = depth * block * np.where(wide & ~integer, 4, own.w_bits / 8)
     blocks = columns / block
     together = np.minimum(np.where(packed, _INTEGER_BLOCK, panel), rows)  # rows of x in the inner loop
-    footprints = w_bytes + x_bytes * together / rows, x_bytes + w_bytes + rows * columns * 4
+    # Packed panels are read in order, so the hardware fetches them from L2 ahead of their use.
+    footprints = ~packed * (w_bytes + x_bytes * together / rows), x_bytes + w_bytes + rows * columns * 4
     refetch = _refetch_us(blocks * w_bytes * rows / together, blocks * x_bytes, *footprints, rates)
     stages["feed"] = Cost(refetch + ~packed * rates.vector_us(rows * depth * _TRANSPOSE_OPERATIONS))
     stages["sync"] = Cost(kernel.step_us + kernel.warp_us * blocks)

@@ -55,10 +55,12 @@ def single_changes(
     moves = [(name, value) for name, value in moves if value != getattr(resolved, name)]
     tried = [base.model_copy(update={name: value}) for name, value in moves]
     times = estimate(problem, tried, machine).predicted_us
-    ranked = [place for place in np.argsort(times, kind="stable") if np.isfinite(times[place])]
-    return [
-        Change(*moves[at], tried[at], float(times[at]), 1 - float(times[at]) / predicted_us) for at in ranked
+    changes = [
+        Change(name, value, schedule, time, 1 - time / predicted_us)
+        for (name, value), schedule, time in zip(moves, tried, times.tolist(), strict=True)
+        if np.isfinite(time)
     ]
+    return sorted(changes, key=lambda change: change.predicted_us)
 
 
 def _options(problem: Problem, resolved: Schedule, machine: Machine) -> dict[str, list[Any]]:

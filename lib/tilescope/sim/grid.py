@@ -24,6 +24,8 @@ def grid_work(op: str, family: KernelName, problems: Columns, machine: Machine) 
     problems.grid = grid = ceil_div(extents, tiles)
     problems.tasks = grid.prod(axis=1, dtype=float) * problems.batch
     check_count(int(problems.tasks.max()), _MOST_TASKS, "tasks", "use larger tiles")
+    counts: Any
+    shapes: Any
     if machine.kind == "gpu":  # a block at the edge does all the arithmetic of a whole one
         counts, shapes = grid.prod(axis=1, keepdims=True, dtype=float), (extents / grid)[:, None]
     else:

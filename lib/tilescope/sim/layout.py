@@ -2,6 +2,7 @@
 
 import heapq
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from tilescope.spec.schedule import Schedule
 
 _TASK_SHARE = 4  # whole tasks take at most one in this many slices
 _FEWEST_SLOTS = 4  # whose pipes share the other slices, however long their tasks are
-_MOST_SLOTS = 264  # that get lanes
+_MOST_SLOTS = 132  # that get lanes: one on each core of an H100
 _MOST_WALKED = 25_000  # stages walked one by one; a chain like an earlier one is copied
 _Chain = tuple[tuple[int, bool, int, int], ...]  # kind, in the tail, steps and steps drawn, of each task
 
@@ -41,7 +42,7 @@ def lay_out(
         table.start, table.end, table.drained = table.start + lead, table.end + lead, table.drained + lead
         critical = int(table.slot[table.drained.argmax()]) if complete else 0
         used = np.unique(table.slot).tolist()
-        shown = list(dict.fromkeys([critical, *sorted(used, key=lambda slot: slot % machine.cores)]))
+        shown = list(dict.fromkeys([critical, *used]))
         shown = shown[: min(_MOST_SLOTS, max(max_slices // _TASK_SHARE, 1))]
         pieces.append(_task_slices(table, shown, critical, width, None if complete else end))
         if not complete:
@@ -99,11 +100,11 @@ def _chip_slices(priced: Priced) -> NDArray[Any]:
 
 
 def _deal(table: Columns, priced: Priced, slots: int, complete: bool) -> float:
-    """Gives each unit its `slot`, `start`, `end` and the time at which it has `drained`. Returns the stretch."""
+    """Gives each unit its `slot`, its `start` and `end`, and when it has `drained`. Returns the stretch."""
     bundle = int(priced.work.problems.bundle[0])
     span, drain = priced.full.spans(table.kind, table.steps)
     span, table.bundle = span / bundle, np.arange(len(table)) // bundle
-    lengths = np.bincount(table.bundle, span)
+    lengths = np.bincount(table.bundle, span).astype(float)
     placed = _first_free(lengths, slots) if priced.work.turns is None else _in_turn(lengths, slots)
     table.slot = placed[table.bundle, 1].astype(np.int64)
     ends = placed[table.bundle, 0] + span.cumsum() - (lengths.cumsum() - lengths)[table.bundle]
@@ -142,10 +143,9 @@ def _task_slices(
     last[table.slot] = np.arange(len(table))
     ends = table.end.copy()
     ends[last[shown]] = table.drained[last[shown]]
-    slices = _blank(
-        len(table), lane=table.slot * width, start_us=table.start, duration_us=ends - table.start,
-        kind=KIND_NAMES.index("task"), task=table.task, query_tile=table.query_tile, critical=table.slot == critical,
-    )  # fmt: skip
+    slices = _blank(len(table), lane=table.slot * width, kind=KIND_NAMES.index("task"), task=table.task)
+    slices["start_us"], slices["duration_us"] = table.start, ends - table.start
+    slices["query_tile"], slices["critical"] = table.query_tile, table.slot == critical
     rest = _blank(len(shown) * (rest_until is not None), kind=KIND_NAMES.index("more"))
     if rest_until is not None:
         rest["lane"], rest["start_us"] = np.array(shown) * width, ends[last[shown]]
@@ -209,7 +209,7 @@ def _slot_slices(
     )
     chains = 0 * mine if priced.full.persistent[0] else table.bundle[mine]
     edges = [0, *(np.flatnonzero(np.diff(chains)) + 1).tolist(), len(mine)]
-    bounds = list(zip(edges[:-1], edges[1:], strict=True))
+    bounds = list(pairwise(edges))
     walks = [walk_chain(tuple(tasks[begin:end])) for begin, end in bounds]
     start, duration, _, reason = (np.concatenate(parts) for parts in zip(*walks, strict=True))
     lengths = np.array([len(part.start) for part in walks])
@@ -230,11 +230,11 @@ def _slot_slices(
     slices["task"], slices["query_tile"] = table.task[unit, None], table.query_tile[unit, None]
     slices["kv_tile"] = np.where(pipeline.each_step.T, units.step_ids(mine, drawn)[:, None], NONE)
     slices["wait"] = reason
-    slices = slices.ravel()
+    flat = slices.ravel()
     if critical:
         paths = {id(part): critical_path(part) for part in {id(part): part for part in walks}.values()}
         places = [
             paths[id(part)] + offset * start.shape[1] for part, offset in zip(walks, offsets, strict=True)
         ]
-        slices["critical"][np.concatenate(places)] = True
-    return slices[slices["duration_us"] > 0]
+        flat["critical"][np.concatenate(places)] = True
+    return flat[flat["duration_us"] > 0]

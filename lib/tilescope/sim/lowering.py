@@ -105,7 +105,7 @@ def lower(group: Group, problems: Sequence[Problem], machine: Machine) -> Iterat
     for part in np.unique(parts):
         some = group if (parts == part).all() else group.take(parts == part)
         patterned: dict[int, Any] = {
-            row: problems[some.rows[row]] for row in np.flatnonzero(some.columns.sparse)
+            row: problems[some.rows[row]] for row in np.flatnonzero(some.columns.sparse).tolist()
         }
         work = attention_work(group.family, bool(part % 2), some.columns, group.sequences, machine, patterned)
         yield some.rows, work

@@ -21,7 +21,7 @@ _measured: dict[Path, Machine] = {}
 
 
 def get_machine(machine: MachineLike = "cpu", threads: int | None = None, measure: bool = True) -> Machine:
-    """`threads` is for "cpu", and defaults to all. Without `measure`, "cpu" has its sizes but not its rates."""
+    """`threads` is for "cpu", and defaults to all. Without `measure`, "cpu" has only nominal rates."""
     if isinstance(machine, Machine):
         return machine
     if not isinstance(machine, str | os.PathLike):

@@ -85,7 +85,7 @@ def _gpu_matmul(stages: dict[str, Cost], own: Columns, kinds: Columns, rates: Ra
     # Warps tile the block as squarely as they can. Each reads its own rows of x and of w from shared memory.
     down = (2 ** np.floor(np.log2(warps * m / n) / 2 + 0.5)).clip(1, np.minimum(warps, m / 16))
     across = warps / down
-    speed, converts = 1.0, own.w_bits < own.x_bits
+    speed, converts = np.ones(len(own)), own.w_bits < own.x_bits
     depth, converters, w_fed = loads_in_flight(own, kernel), down, own.w_bits / 8
     if machine.warp_group_rows:
         grouped = (m >= machine.warp_group_rows) & (warps >= 4)

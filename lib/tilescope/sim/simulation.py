@@ -247,11 +247,11 @@ def compare(first: Simulation | Simulations, second: Simulation | Simulations) -
     sentence = f"The two are within {WORTH_SAYING:.0%} of each other."
     if abs(gap) >= WORTH_SAYING * first.predicted_us:
         largest = sorted(differences, key=lambda name: -abs(differences[name]))[:3]
-        causes = [
-            f"{format_us(abs(differences[name]))} {'more' if differences[name] > 0 else 'less'} in {words.get(name, name)}"
-            for name in largest
-            if abs(differences[name]) >= 0.1 * abs(gap)
-        ]
+        causes = []
+        for name in largest:
+            if abs(change := differences[name]) >= 0.1 * abs(gap):
+                direction = "more" if change > 0 else "less"
+                causes.append(f"{format_us(abs(change))} {direction} in {words.get(name, name)}")
         size = f"{abs(gap) / first.predicted_us:.0%} {'more' if gap > 0 else 'less'} time"
         sentence = f"{subject} takes {size}: {'; '.join(causes)}."
         sentence += " That is within the model's error." * (beyond is False)

@@ -29,11 +29,11 @@ _OPS: dict[str, type[Problem]] = {
 _FIELDS = {name: field for model in (*_OPS.values(), Schedule) for name, field in model.model_fields.items()}
 _MEASURED = "measured_us"
 _COLUMNS = (*_FIELDS, _MEASURED, "predicted_us")
-_OTHER_NAMES = {
-    "block_m": "tile_m", "block_n": "tile_n", "block_k": "tile_k", "num_stages": "stages", "num_warps": "warps",
-    "block_size_m": "tile_m", "block_size_n": "tile_n", "block_size_k": "tile_k", "batch_size": "batch",
-    "num_heads": "heads", "num_kv_heads": "kv_heads", "block_size": "page_size", "seq_len": "kv_len",
-}  # fmt: skip
+_OTHER_NAMES = {  # that other tools give our fields
+    **{f"block_{size}{axis}": f"tile_{axis}" for size in ("", "size_") for axis in "mnk"},
+    **{f"num_{name}": name for name in ("stages", "warps", "heads", "kv_heads")},
+    **{"batch_size": "batch", "block_size": "page_size", "seq_len": "kv_len"},
+}
 _EMPTY = ("na", "n/a", "nan", "none", "null", "auto")
 _LENGTHS = ("kv_len", "q_len", "shared_prefix")
 _HELD_OUT_ONE_IN = 4

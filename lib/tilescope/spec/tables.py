@@ -52,8 +52,12 @@ class Table:
             if not _GROUPED.fullmatch(cell) or cell.count(".") + cell.count(",") > 1
         ]
         marks = {mark for mark in map(_decimal_mark, plain) if mark}
-        if not marks and not whole and (self.separator == "," or not any("," in cell for cell in cells)):
+        if not marks and (self.separator == "," or not (whole or any("," in cell for cell in cells))):
             marks = {"."}
+        elif not marks and whole:  # 4.096 is no whole number unless its mark parts thousands; 128.000 may be
+            grouping = {cell[-4] for cell in cells if _GROUPED.fullmatch(cell) and not cell.endswith("000")}
+            grouping |= {mark for cell in plain for mark in ".," if cell.count(mark) > 1}
+            marks = {".", ","} - grouping
         found: dict[str, float | None] = {"": None}
         for row, cell in enumerate(cells):
             if cell not in found:
@@ -74,7 +78,7 @@ def _number(cell: str, marks: set[str], whole: bool) -> float:
     if grouped := _GROUPED.fullmatch(text):
         mark = grouped[1]
         if mark in ".," and text.count(".") + text.count(",") == 1:
-            if len(marks) != 1 and (marks or not whole):
+            if len(marks) != 1:
                 raise InputError(f"whose {mark!r} may part thousands or decimals; write no thousands mark")
             mark = "" if mark in marks else mark
         text = text.replace(mark, "")
@@ -107,7 +111,8 @@ def parse_table(
     lines = io.StringIO(text.removeprefix("\ufeff"), newline=None).readlines()
     start, separator = _find_header(lines, expected, source)
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    rows, numbers, line = [], [], start + first_line
+    rows: list[list[str]] = []
+    numbers, line = [], start + first_line
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]) and not (rows and cells[0].startswith("#")):

@@ -1,6 +1,7 @@
 """`tilescope predict`: a table of kernel launches, with the simulated time of each."""
 
 import csv
+import io
 import re
 import sys
 from pathlib import Path
@@ -35,6 +36,8 @@ def predict(table: Path, /, *, machine: str = "cpu") -> None:
     estimates = timings.predict(chip)
     assert timings.table
     kept = [place for place, name in enumerate(timings.table.names) if name != _COLUMN]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as the table was, whatever the locale
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow([*(_as_text(timings.table.headings[place]) for place in kept), _COLUMN])
     for cells, time in zip(timings.table.rows, estimates.predicted_us.tolist(), strict=True):
