@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from tilescope.kernels.arrays import F32, Array, numbers
-from tilescope.kernels.native import ffi, lib, pointer
+from tilescope.kernels.native import ffi, lib, output, pointer
 from tilescope.kernels.row_launch import INT8, RowKernel
 from tilescope.kernels.weights import check_zero_point
 from tilescope.plan.tiling import ceil_div
@@ -74,7 +74,7 @@ def run_into_codes(kernel: RowKernel, how: Quantizer, total: Array | None) -> Co
     kernel.read("smoothing", "smoothing", how.smoothing)
     kernel.read("out_scale", "scale", scale, group=group)
     kernel.read("out_zero", "zero_point", zero, group=group)
-    codes = np.empty(kernel.shape, INT8)
+    codes = output(kernel.shape, INT8)
     if kernel.run(codes, total) and not dynamic:  # a row's own scale is NaN instead
         raise InputError("x holds NaN, which no code can stand for")
     return Codes(codes, scale, zero, how.group)
