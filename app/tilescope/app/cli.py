@@ -31,9 +31,12 @@ def _register(name: str, summary: str) -> None:
 
 app.default(serve)
 _register("run", "Run, check and simulate one experiment.")
+_register("tune", "Find the best schedule for an experiment, and export it.")
+_register("sessions", "List the tuning sessions.")
 _register("predict", "Add the simulated time to each row of a table.")
 _register("calibrate", "Fit a machine file to timings, or to this CPU.")
 _register("model", "Show a model's layer kinds and KV cache size.")
+_register("replay", "Simulate serving a trace of requests.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,0 +1,203 @@
+"""One simulated device: the scheduler, with a clock that the simulator moves."""
+
+import math
+import random
+from collections.abc import Iterator
+from collections.abc import Sequence as Listed
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilescope.serving.classes import RequestClass
+from tilescope.serving.keys import ResultCache, block_page_keys
+from tilescope.serving.pricing import pricer_for
+from tilescope.serving.records import MOST_LANES, DeviceLog, Outcomes
+from tilescope.serving.scenario import Scenario
+from tilescope.serving.scheduler import make_scheduler
+from tilescope.serving.sequence import Batch, Chunk, Sequence
+from tilescope.serving.step import Lengths, reach
+from tilescope.serving.trace import Trace
+from tilescope.sim import get_machine
+from tilescope.spec.models import Model
+
+_LISTED_REFUSALS = 20
+_READ_AHEAD = 4096  # requests turned into Python numbers at once
+_NO_MORE = (math.inf, -1, 0, 0, 0)
+
+
+def lengths_of(chunk: Chunk) -> Lengths:
+    return Lengths(chunk.tokens, chunk.end, chunk.sampled)
+
+
+class Device:
+    """Serves `requests`, which are places in the trace in order of arrival, and fills in their `outcomes`."""
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        model: Model,
+        trace: Trace,
+        classes: Listed[RequestClass],
+        outcomes: Outcomes,
+        requests: NDArray[np.intp],
+    ) -> None:
+        self.served, machine = scenario.served(model), get_machine(scenario.machine)
+        longest = int((outcomes.prompt[requests] + outcomes.output[requests]).max(initial=0))
+        self.settings = settings = scenario.settings_for(model, longest)
+        windows = tuple(map(reach, self.served.table_kinds()))
+        self.scheduler = make_scheduler(settings, windows)
+        self.log = DeviceLog(model, settings, len(windows))
+        self.now = 0.0
+        self.taken = 0  # requests that have been refused, answered from the cache or queued
+        self._pricer, draft = pricer_for(self.served, machine), scenario.draft_for(model)
+        self._draft_pricer = pricer_for(draft, machine) if draft else None
+        self._trace, self._classes, self._outcomes, self._requests = trace, classes, outcomes, requests
+        self._random = random.Random(settings.seed)
+        self._results: ResultCache[bool] = ResultCache(settings.result_ttl)
+        self._preempted_at: dict[Sequence, float] = {}
+
+    def batches(self) -> Iterator[tuple[Batch, float]]:
+        """Runs to the end. Gives each batch and its seconds, while `now` is still its start."""
+        scheduler, log, history = self.scheduler, self.log, self.log.history
+        waiting, backlog = scheduler.waiting, self.settings.max_seqs
+        arrivals = self._arrivals()
+        coming = next(arrivals)
+        while True:
+            # No step admits more than the backlog, so the rest of a long queue can stay in the trace.
+            while coming[0] <= self.now and len(waiting) < backlog:
+                self._take(*coming)
+                coming = next(arrivals)
+            if not scheduler.busy:
+                if coming is _NO_MORE:
+                    break
+                self.now = coming[0]
+                history.hold(self._sample(), self.now)
+                continue
+            batch = scheduler.schedule()
+            if batch.chunks:
+                seconds = self._price_mixed(batch)
+            else:  # an arrival changes nothing while others wait
+                seconds = self._price_run(batch, min(history.next_time, math.inf if waiting else coming[0]))
+            yield batch, seconds
+            self._finish(batch, seconds)
+        history.hold(self._sample(), history.next_time + history.interval / 2)
+        log.admitted_tokens, log.reused_tokens = scheduler.prompt_tokens, scheduler.reused_tokens
+
+    def _arrivals(self) -> Iterator[tuple[float, int, int, int, int]]:
+        outcomes = self._outcomes
+        for start in range(0, len(self._requests), _READ_AHEAD):
+            some = self._requests[start : start + _READ_AHEAD]
+            others = (array[some].tolist() for array in (outcomes.prompt, outcomes.output, outcomes.classes))
+            yield from zip(outcomes.arrival[some].tolist(), some.tolist(), *others, strict=True)
+        yield _NO_MORE
+
+    def _take(self, arrival: float, request: int, prompt: int, output: int, place: int) -> None:
+        self.taken += 1
+        if (key := self._result_key(request)) and self._results.get(key, arrival):
+            self._outcomes.first_token[request] = self._outcomes.finish[request] = arrival
+            return
+        request_class, settings, trace = self._classes[place], self.settings, self._trace
+        drafts = request_class.drafts(settings.draft_tokens) * (settings.batching == "continuous")
+        sequence, *sequence.forks = (
+            Sequence(request, prompt, prompt + output, [], drafts) for _ in range(request_class.samples)
+        )
+        if reason := self.scheduler.add(sequence):
+            self.log.refusals += [(request, reason)] * (len(self.log.refusals) < _LISTED_REFUSALS)
+        elif settings.prefix_cache and len(blocks := trace.blocks_of(request)):
+            own = prompt - request_class.context_tokens  # retrieved context comes last, and is never shared
+            sequence.keys = block_page_keys(blocks, trace.block_tokens, own, settings.page_size)
+            for fork in sequence.forks:
+                fork.keys = sequence.keys
+
+    def _result_key(self, request: int) -> int | None:
+        """Only a request whose whole prompt has ids can be known for a repeat."""
+        if not self._results.ttl:
+            return None
+        blocks, prompt = self._trace.blocks_of(request), int(self._trace.prompts[request])
+        if len(blocks) * self._trace.block_tokens < prompt:
+            return None
+        return self._results.key(blocks.tolist(), prompt, int(self._outcomes.classes[request]))
+
+    def _price_run(self, batch: Batch, deadline: float) -> float:
+        """Repeats a batch of decodes until something changes, or until the deadline has passed."""
+        pasts, host = [sequence.computed for sequence in batch.decodes], self.settings.host_us
+        first, left = self._pricer.decode(pasts) + host, (deadline - self.now) * 1e6
+        if first >= left or (steps := min(self.scheduler.steady_steps(batch), math.ceil(left / first))) == 1:
+            return first / 1e6
+        # As the sequences grow, each step takes a little longer than the last.
+        growth = (self._pricer.decode(pasts, steps - 1) + host - first) / (steps - 1)
+        while (steps - 1) * (first + growth * (steps - 2) / 2) >= left:
+            steps -= 1
+        self.scheduler.repeat(batch, steps)
+        return steps * (first + growth * (steps - 1) / 2) / 1e6
+
+    def _price_mixed(self, batch: Batch) -> float:
+        pasts, chunks = [sequence.computed for sequence in batch.decodes], batch.chunks
+        total = self._pricer.mixed(pasts, [lengths_of(chunk) for chunk in chunks]) + self.settings.host_us
+        if drafting := [chunk for chunk in chunks if chunk.drafts]:
+            pasts = [chunk.sequence.computed for chunk in drafting]
+            draft_step = (self._draft_pricer or self._pricer).decode(pasts)
+            share = 1 if self._draft_pricer else self.settings.draft_cost
+            total += max(chunk.drafts for chunk in drafting) * share * draft_step
+            for chunk in drafting:
+                while chunk.accepted < chunk.drafts and self._random.random() < self.settings.acceptance:
+                    chunk.accepted += 1
+        if self._draft_pricer:  # a draft model reads each prompt too
+            prompts = [chunk for chunk in chunks if chunk.sequence.draft_tokens and not chunk.drafts]
+            total += self._draft_pricer.mixed([], [Lengths(chunk.tokens, chunk.end, 0) for chunk in prompts])
+        return total / 1e6
+
+    def _finish(self, batch: Batch, seconds: float) -> None:
+        log, pool, outcomes, end = self.log, self.scheduler.pool, self._outcomes, self.now + seconds
+        if log.history.next_time < end:
+            log.history.hold(self._sample(), end)
+        log.steps += batch.steps
+        log.busy_seconds += seconds
+        log.sequence_steps += batch.steps * (len(batch.decodes) + len(batch.chunks))
+        log.output_tokens += batch.steps * len(batch.decodes)
+        log.peak_pages = max(log.peak_pages, pool.pages - pool.available)
+        if batch.chunks or batch.preempted or batch.copies:
+            self._note_events(batch, seconds)
+        self.now = end
+        for sequence in self.scheduler.complete(batch):
+            outcomes.finish[sequence.request] = end
+            if key := self._result_key(sequence.request):
+                self._results.put(key, True, end)
+
+    def _note_events(self, batch: Batch, seconds: float) -> None:
+        log, outcomes = self.log, self._outcomes
+        log.preemptions += len(batch.preempted)
+        log.page_copies += len(batch.copies)
+        for sequence in batch.preempted:
+            self._preempted_at[sequence] = self.now
+        for sequence in batch.admitted:
+            if (since := self._preempted_at.pop(sequence, None)) is None:
+                outcomes.admitted[sequence.request], outcomes.reused[sequence.request] = (
+                    self.now,
+                    sequence.reused,
+                )
+            elif sequence.request < MOST_LANES:
+                log.gaps.append((sequence.request, since, self.now))
+        tokens, prompt_tokens = len(batch.decodes), 0
+        for chunk in batch.chunks:
+            sequence, tokens = chunk.sequence, tokens + chunk.tokens
+            log.drafted, log.accepted = log.drafted + chunk.drafts, log.accepted + chunk.accepted
+            if chunk.sampled:
+                log.output_tokens += 1 + chunk.accepted + len(sequence.forks)
+            if sequence.length == sequence.prompt:
+                prompt_tokens += chunk.tokens
+                outcomes.first_token[sequence.request] = (
+                    self.now + seconds
+                )  # its last chunk has the last word
+        log.prompt_seconds += seconds * prompt_tokens / tokens
+
+    def _sample(self) -> list[int]:
+        """A row of HISTORY."""
+        scheduler, log = self.scheduler, self.log
+        return [
+            log.steps,
+            *scheduler.pool.counts(),
+            scheduler.unused_slots(),
+            len(scheduler.running),
+            log.output_tokens,
+        ]

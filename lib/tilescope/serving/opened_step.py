@@ -1,0 +1,88 @@
+"""One step of a replay, with its real lengths and block tables. A replay keeps none, so it is run again."""
+
+from dataclasses import dataclass
+
+from tilescope.run.progress import Progress, quiet
+from tilescope.serving.device import Device, lengths_of
+from tilescope.serving.pricing import exact
+from tilescope.serving.replay import set_up, watched
+from tilescope.serving.scenario import Scenario
+from tilescope.serving.sequence import Batch
+from tilescope.serving.step import Lengths, Part, reach
+from tilescope.serving.trace import Trace
+from tilescope.sim import get_machine
+from tilescope.spec.errors import InputError
+from tilescope.spec.experiment import Experiment
+
+
+@dataclass(frozen=True, eq=False)
+class OpenedStep:
+    number: int
+    start_s: float
+    replayed_us: float  # what the replay charged, with any draft and the host's time
+    requests: list[int]  # the place in the trace of each sequence's request
+    lengths: list[tuple[int, int, int]]  # its q_len, kv_len and sampled positions
+    parts: list[tuple[str, int, float]]  # name, layers and the microseconds in all of them, priced exactly
+    experiments: dict[str, Experiment]  # the whole batch's attention by layer kind, then each other part
+
+
+def open_step(
+    trace: Trace,
+    scenario: Scenario,
+    number: int | None = None,
+    time: float | None = None,
+    device: int = 0,
+    progress: Progress = quiet,
+) -> OpenedStep:
+    """By its number, from 0; or the first that has not ended at a time, in seconds."""
+    devices = set_up(trace, scenario)[1]
+    if not 0 <= device < len(devices):
+        raise InputError(f"device is {device}, but must be from 0 to {len(devices) - 1}")
+    chosen = devices[device]
+    for batch, seconds in watched(chosen, len(trace), progress):
+        if number is not None:
+            ahead = number - chosen.log.steps
+        else:
+            ahead = max(0, int(((time or 0) - chosen.now) / seconds * batch.steps))
+        if 0 <= ahead < batch.steps:
+            return describe_step(scenario, chosen, batch, seconds, ahead)
+    wanted = f"step {number:,}" if number is not None else f"step at or after {time:.6g} s"
+    raise InputError(f"the replay has {chosen.log.steps:,} steps, counted from 0, and no {wanted}")
+
+
+def describe_step(scenario: Scenario, device: Device, batch: Batch, seconds: float, ahead: int) -> OpenedStep:
+    """`ahead` counts the steps of a repeated batch."""
+    served, settings, chunks = device.served, device.settings, batch.everything()
+    lengths = [Lengths(q_len, kv_len + ahead, sampled) for q_len, kv_len, sampled in map(lengths_of, chunks)]
+    q_lens, kv_lens, _ = zip(*lengths, strict=True)
+    reaches, experiments = [reach(kind) for kind in served.table_kinds()], {}
+    for kind in served.model.kinds:
+        problem = served.attention(kind, batch=len(chunks), q_len=q_lens, kv_len=kv_lens)
+        group = reaches.index(reach(kind)) if reach(kind) in reaches else 0
+        table = [
+            chunk.sequence.tables[group][: -(-kv_len // settings.page_size)]
+            for chunk, kv_len in zip(chunks, kv_lens, strict=True)
+        ]
+        if kind.chunk:  # pages before the chunk are gone, which only a window's table may say
+            table = _with_stand_ins(table, device.scheduler.pool.pages)
+        paged = settings.batching == "continuous"
+        experiments[f"{kind.name} attention"] = Experiment(
+            problem=problem if paged else problem.replace(cache="contiguous"),
+            machine=scenario.machine,
+            block_table=table if paged else None,
+        )
+    parts: list[Part] = served.step(lengths)
+    for name, other, _ in parts:
+        if other.op != "attention":
+            experiments.setdefault(name, Experiment(problem=other, machine=scenario.machine))
+    times = exact(parts, get_machine(scenario.machine)).tolist()
+    return OpenedStep(
+        device.log.steps + ahead, device.now + seconds * ahead / batch.steps, 1e6 * seconds / batch.steps,
+        [chunk.sequence.request for chunk in chunks], [(*one,) for one in lengths],
+        [(part.name, part.times, us) for part, us in zip(parts, times, strict=True)], experiments,
+    )  # fmt: skip
+
+
+def _with_stand_ins(table: list[list[int]], pages: int) -> list[list[int]]:
+    """No query reads them, so one page past the pool's end serves for each position."""
+    return [[pages + place if page < 0 else page for place, page in enumerate(row)] for row in table]

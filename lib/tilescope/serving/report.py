@@ -1,0 +1,142 @@
+"""A replay's figures. Every time among them is simulated."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilescope.serving.classes import STANDARD
+from tilescope.serving.records import DeviceLog, Outcomes
+from tilescope.serving.replay import Replayed
+from tilescope.sim import get_machine
+
+PERCENTILES = (50, 90, 99)
+LATENCIES = {"ttft_ms": "First token", "tpot_ms": "Per output token", "latency_ms": "Whole request"}
+_MILLION, _HOUR, _DAY = 1e6, 3600, 86400
+
+
+def summarise(replayed: Replayed) -> dict[str, Any]:
+    """The keys of `tilescope replay --json`. A figure that has no value, for want of requests, is None."""
+    trace, outcomes, devices, seconds = replayed.trace, replayed.outcomes, replayed.devices, replayed.seconds
+    finished = ~np.isnan(outcomes.finish)
+    computed = int((~np.isnan(outcomes.admitted)).sum())
+
+    def total(name: str) -> Any:
+        return sum(getattr(device, name) for device in devices)
+
+    refusals = sorted(refusal for device in devices for refusal in device.refusals)
+    return {
+        "trace": trace.name,
+        "format": trace.format,
+        "machine": get_machine(replayed.scenario.machine).name,
+        "simulated": True,
+        **_counts_and_latencies(outcomes),
+        "failed_in_trace": trace.failed,
+        "refusals": [{"line": int(trace.lines[request]), "reason": reason} for request, reason in refusals],
+        "prompt_tokens": int(trace.prompts.sum(dtype=np.int64)),
+        "reusable_prompt_tokens": trace.reusable_tokens(),
+        "cached_prompt_tokens": total("reused_tokens"),
+        "output_tokens": total("output_tokens"),
+        "duration_s": seconds,
+        "requests_per_s": _ratio(int(finished.sum()), seconds),
+        "output_tokens_per_s": _ratio(total("output_tokens"), seconds),
+        "prefix_hit_rate": _ratio(total("reused_tokens"), total("admitted_tokens")),
+        "result_hit_rate": (int(finished.sum()) - computed) / len(trace),
+        "draft_acceptance": _ratio(total("accepted"), total("drafted")),
+        "waste": _waste(devices),
+        "preemptions": total("preemptions"),
+        "steps": total("steps"),
+        **costs(replayed),
+        "devices": [_device(device, seconds) for device in devices],
+        "classes": _classes(replayed),
+        "notes": _notes(replayed),
+    }
+
+
+def costs(replayed: Replayed) -> dict[str, float | None]:
+    """Devices are paid for from the first arrival to the last token, busy or not."""
+    prices, outcomes, devices = replayed.scenario.prices, replayed.outcomes, replayed.devices
+    finished = ~np.isnan(outcomes.finish)
+    samples = np.array([found.samples for found in (*replayed.scenario.classes, STANDARD)])[outcomes.classes]
+    inputs = int(outcomes.prompt[finished].sum(dtype=np.int64))
+    outputs = int((outcomes.output * samples)[finished].sum())
+    bill = len(devices) * replayed.seconds * prices.device_hour / _HOUR
+    api_bill = api_cost(inputs, outputs, prices.api_input, prices.api_output)
+    busy = sum(device.busy_seconds for device in devices)
+    for_prompts = bill * sum(device.prompt_seconds for device in devices) / (busy or 1)
+    days = int(finished.sum()) / prices.requests_per_day
+    # A day's requests need whole devices for the whole day, however few they are.
+    rented = sum(max(1, np.ceil(device.busy_seconds / (days or 1) / _DAY)) for device in devices)
+    return {
+        "cost_per_million_tokens": _ratio(_MILLION * bill, inputs + outputs),
+        "cost_per_million_input": _ratio(_MILLION * for_prompts, inputs),
+        "cost_per_million_output": _ratio(_MILLION * (bill - for_prompts), outputs),
+        "api_cost_per_million_tokens": _ratio(_MILLION * api_bill, inputs + outputs),
+        "cost_per_day": _ratio(bill, days),
+        "api_cost_per_day": _ratio(api_bill, days),
+        "rent_per_day": float(rented * 24 * prices.device_hour),
+    }
+
+
+def api_cost(input_tokens: float, output_tokens: float, input_price: float, output_price: float) -> float:
+    """Prices are for a million tokens."""
+    return (input_tokens * input_price + output_tokens * output_price) / _MILLION
+
+
+def _counts_and_latencies(outcomes: Outcomes) -> dict[str, Any]:
+    requests, refused = len(outcomes.finish), int(np.isnan(outcomes.finish).sum())
+    figures: dict[str, Any] = {"requests": requests, "finished": requests - refused, "refused": refused}
+    for name in LATENCIES:
+        times: NDArray[np.float64] = getattr(outcomes, name)
+        found = [times.mean(), *np.percentile(times, PERCENTILES)] if len(times) else None
+        for place, label in enumerate(["mean", *(f"p{percentile}" for percentile in PERCENTILES)]):
+            figures[f"{name}_{label}"] = float(found[place]) if found else None
+    return figures
+
+
+def _waste(devices: list[DeviceLog]) -> float | None:
+    """Of the slots in held pages, over time, those that hold no token."""
+    unused = held = 0.0
+    for device in devices:
+        history = device.history
+        unused += history.column("unused_slots").sum() * history.interval
+        pages = history.column("live") + history.column("shared")
+        held += pages.sum() * device.settings.page_size * history.interval
+    return _ratio(unused, held)
+
+
+def _device(device: DeviceLog, seconds: float) -> dict[str, Any]:
+    return {
+        "model": device.model.name,
+        "pages": device.settings.pages,
+        "page_size": device.settings.page_size,
+        "peak_pages": -(-device.peak_pages // device.tables),
+        "page_copies": device.page_copies,
+        "steps": device.steps,
+        "mean_batch": _ratio(device.sequence_steps, device.steps),
+        "busy": _ratio(device.busy_seconds, seconds),
+    }
+
+
+def _classes(replayed: Replayed) -> list[dict[str, Any]]:
+    scenario, outcomes = replayed.scenario, replayed.outcomes
+    return [
+        {"name": found.name, "model": (found.model or scenario.model).name}
+        | _counts_and_latencies(outcomes.take(chosen))
+        for place, found in enumerate((*scenario.classes, STANDARD))
+        if scenario.classes and (chosen := outcomes.classes == place).any()
+    ]
+
+
+def _notes(replayed: Replayed) -> list[str]:
+    notes = []
+    for model in (device.model for device in replayed.devices):
+        if model.experts:
+            notes.append(f"{model.name}'s experts are priced as if routing were even.")
+        if model.recurrent_layers:
+            notes.append(f"{model.name}'s recurrent layers are priced as projections alone, with no state.")
+    return notes
+
+
+def _ratio(amount: float, whole: float) -> float | None:
+    return float(amount / whole) if whole else None

@@ -1,0 +1,63 @@
+"""What is replayed on: a model, a machine and a server's settings; and the pool that fits."""
+
+from typing import Any
+
+from tilescope.serving.classes import RequestClass
+from tilescope.serving.settings import MAX_PAGES, Prices, Serving
+from tilescope.serving.step import ServedModel
+from tilescope.sim import get_machine
+from tilescope.spec.errors import InputError
+from tilescope.spec.limits import MAX_LENGTH
+from tilescope.spec.machine import Machine
+from tilescope.spec.models import Model
+from tilescope.spec.value import Value, knob
+
+_GIB = 1 << 30
+_RUNTIME_BYTES = 1 << 29  # assumed: the driver's context, libraries' workspaces and captured graphs
+
+
+class Scenario(Value):
+    """Each model that the classes name gets a device of its own, of the same kind."""
+
+    model: Model
+    machine: Machine | str = knob("h100", "The machine that is simulated")
+    serving: Serving = knob(Serving(), "The server's settings")
+    prices: Prices = knob(Prices(), "Of a device, and of the API to compare with")
+    classes: tuple[RequestClass, ...] = knob((), "Request classes")
+    draft_model: Model | None = knob(None, "Drafts for the main model, on the same device")
+
+    def change(self, **settings: Any) -> "Scenario":
+        return self.replace(serving=self.serving.replace(**settings))
+
+    def served(self, model: Model) -> ServedModel:
+        return ServedModel(model, self.serving.weights, self.serving.cache_dtype, self.serving.page_size)
+
+    def draft_for(self, model: Model) -> ServedModel | None:
+        return self.served(self.draft_model) if self.draft_model and model == self.model else None
+
+    def settings_for(self, model: Model, longest: int) -> Serving:
+        """With the pool and the context filled in. `longest` is the longest request that will come."""
+        serving = self.serving
+        pages = serving.pages or self._pages_that_fit(model)
+        context = serving.max_context or min(model.max_context or MAX_LENGTH, MAX_LENGTH)
+        if serving.batching == "static" and not serving.max_context:
+            context = min(context, longest, pages * serving.page_size + 1)
+        return serving.replace(pages=pages, max_context=max(context, 2))
+
+    def _pages_that_fit(self, model: Model) -> int:
+        serving, machine = self.serving, get_machine(self.machine, measure=False)
+        resident = [served for served in (self.served(model), self.draft_for(model)) if served]
+        weights = sum(served.weight_bytes for served in resident)
+        widest = max(n for name, (n, _) in model.matmuls.items() if name != "lm_head")
+        activations = 2 * serving.max_tokens * (4 * model.hidden_size + 2 * widest)
+        logits = 2 * 4 * serving.max_seqs * (model.vocab_size or 0)
+        allowed = serving.memory_share * machine.memory_gib * _GIB
+        page_bytes = serving.page_size * sum(served.bytes_per_token for served in resident)
+        pages = int((allowed - weights - activations - logits - _RUNTIME_BYTES) // page_bytes)
+        if pages < 1:
+            raise InputError(
+                f"{model.name} leaves no room for a cache on {machine.name}: its weights take "
+                f"{weights / _GIB:,.1f} GiB of the {allowed / _GIB:,.1f} GiB allowed. Use smaller weights "
+                "such as w4a16, a larger machine, or give pages to size the pool yourself"
+            )
+        return min(pages, MAX_PAGES)

@@ -1,0 +1,146 @@
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from tilescope.serving import trace_files
+from tilescope.serving.classes import load_classes, parse_classes, route
+from tilescope.serving.keys import block_page_keys
+from tilescope.serving.trace_files import read_trace
+from tilescope.serving.workload import Workload, generate_trace
+from tilescope.spec.errors import InputError
+
+PLAIN = "arrival_s,input_tokens,output_tokens\n"
+
+
+def objects(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def mooncake(timestamp, input_length, output_length, hash_ids=(), **more):
+    return {"timestamp": timestamp, "input_length": input_length, "output_length": output_length, "hash_ids": list(hash_ids), **more}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_text(text):
+        (tmp_path / "trace").write_bytes(text.encode())
+        return read_trace(tmp_path / "trace", "trace")
+
+    return read_text
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        ("plain", PLAIN + "10,1200,3\n11.5,40,7\n"),
+        ("plain", "\ufeffMy trace\r\n\r\nOutput tokens;Arrival_S;Input Tokens\r\n3;10;1200\r\n;;\r\n7;11,5;40"),
+        ("azure", "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 23:59:59.6805900,1200,3\n2023-11-17 00:00:01.1805900,40,7\n"),
+        ("azure", "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-05-12 00:00:00+00:00,1200,3\n2024-05-12T02:00:01.5+02:00,40,7\n"),
+        (
+            "burstgpt",
+            "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+            "5,ChatGPT,1200,3,1203,Conversation log\n6,GPT-4,9,0,9,API log\n6.5,GPT-4,40,7,47,API log\n",
+        ),
+        ("mooncake", objects(mooncake(1000, 1200, 3, [0, 1, 2]), mooncake(2500, 40, 7, [3]))),
+        ("bailian", "\ufeff\n" + objects(mooncake(1, 1200, 3, chat_id=1), mooncake(2.5, 40, 7, chat_id=2))),
+    ],
+)
+def test_each_format_gives_the_same_requests(read, format, text):
+    trace = read(text)
+    assert (trace.format, trace.failed) == (format, format == "burstgpt")
+    assert (trace.arrivals.tolist(), trace.prompts.tolist(), trace.outputs.tolist()) == ([0, 1.5], [1200, 40], [3, 7])
+
+
+@pytest.mark.parametrize(("more", "reusable"), [({}, 512 + 600), ({"chat_id": 1}, 16 + 32)])
+def test_only_leading_blocks_that_came_earlier_in_the_file_are_reusable(read, more, reusable):
+    ids = [[1, 2, 2], [1, 9, 2], [8, 1], [1, 2], []]
+    assert read(objects(*(mooncake(9 - n, 600, 1, row, **more) for n, row in enumerate(ids)))).reusable_tokens() == reusable
+
+
+def test_the_reusable_tokens_of_mooncake_synthetic(reference_data):
+    trace = read_trace(reference_data / "traces" / "mooncake_synthetic.jsonl")
+    assert (trace.reusable_tokens(), trace.prompts.sum()) == (39_852_661, 61_194_628)
+
+
+def test_a_page_of_a_trace_is_known_by_every_block_up_to_its_end():
+    def keys(*blocks):
+        return block_page_keys(np.array(blocks), 6, 17, 4)
+
+    assert len(set(keys(1, 2, 3))) == 4
+    assert [ours == theirs for ours, theirs in zip(keys(1, 2, 3), keys(1, 5, 3), strict=True)] == [True] + [False] * 3
+    assert not set(keys(1, 2, 3)) & set(keys(2, 1, 3))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (PLAIN + "0,1,1\n\n1,many,1\n", "line 4: input_tokens is 'many'"),
+        (PLAIN + "0,1,1\n1,-5,1\n", "line 3: it has -5 and 1 tokens"),
+        (PLAIN + "nan,1,1\n", "line 2: arrival_s is 'nan'"),
+        (PLAIN + "0,1\n", "line 2: output_tokens is empty"),
+        (PLAIN + "0,1.5,1\n", "line 2: input_tokens is '1.5'"),
+        (PLAIN, "holds no requests"),
+        ("", "has no header"),
+        ("arrival_s,input_tokens\n0,1\n", "no column output_tokens"),
+        ("TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2024 10:00,1,1\n", "line 2: timestamp is '01/02/2024"),
+        (objects(mooncake(0, 1, 1)) + '{"timestamp": 1,', "line 2: it is not one whole JSON object"),
+        (objects(mooncake(0, 1, 1), {"timestamp": 1, "input_length": 2}), "line 2: output_length is missing"),
+        (objects(mooncake(0, True, 1)), "line 1: input_length is True"),
+        (objects(mooncake(0, float("nan"), 1)), "line 1: input_length is nan"),
+        (objects(mooncake(float("nan"), 1, 1)), "line 1: its time is nan"),
+        (objects(mooncake(0, 1, 1, ["a"])), "line 1: hash_ids"),
+        ("[{}]", "JSON array"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+def test_a_long_trace_is_read_in_parts_and_kept_small(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(trace_files, "_PART_LINES", 100)
+    text = "A title\n" + PLAIN + "".join(f"{row / 4},{row + 1},2\n" for row in range(20_000))
+    with pytest.raises(InputError, match="line 20003: "):
+        read(text + "0,x,1\n")
+    read(text)
+    tracemalloc.start()
+    trace, peak = read_trace(tmp_path / "trace"), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert trace.lines.tolist() == list(range(3, 20_003))
+    assert trace.prompts.tolist() == list(range(1, 20_001))
+    assert peak < 50 * len(trace)
+
+
+def test_a_request_is_routed_by_name_then_by_length():
+    classes = load_classes("router")
+    chosen = route(["", "Mail Summary", "unknown"], [0, 0, 1, 2], [256, 257, 10, 10], classes)
+    assert chosen.tolist() == [3, 4, 1, 3]
+    assert [(found.max_output, found.temperature, found.drafts(0)) for found in classes] == [
+        (64, 0.1, 5), (256, 0.3, 0), (512, 0.2, 0), (32, 0.7, 5),
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('[[class]]\nname = "a"', "version = 1"),
+        ('version = 1\n[[class]]\nname = "a"\nmax_outputs = 3', "class 1: unknown key 'max_outputs'"),
+        ('version = 1\n[[class]]\nname = "a"\n[[class]]\nname = "A"', "two classes have one name"),
+        ('version = 1\n[[class]]\nname = "a"\nmodel = "./config.json"', "must be a preset here"),
+        ("version = ", "end of document"),
+    ],
+)
+def test_a_bad_class_file_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        parse_classes(text.encode(), "classes.toml")
+
+
+def test_a_generated_workload_has_the_shares_that_were_asked_for():
+    trace = generate_trace(Workload(requests=4000, rate=50), load_classes("router"), seed=1)
+    assert np.bincount(trace.classes).tolist() == [1000] * 4
+    assert trace.arrivals[-1] == pytest.approx(80, rel=0.05)
+    assert trace.reusable_tokens() == 256 * (4000 - 4)
+    repeating = generate_trace(Workload(requests=4000, repeats=0.25, prefix_tokens=0))
+    assert repeating.reusable_tokens() / repeating.prompts.sum() == pytest.approx(0.25, abs=0.03)
