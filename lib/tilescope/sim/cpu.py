@@ -11,7 +11,7 @@ import numpy as np
 
 from tilescope.kernels.native import isa
 from tilescope.sim.calibration import FITTED, fit_kernel, percentage_error, with_kernel
-from tilescope.sim.cpu_facts import nominal_cpu
+from tilescope.sim.cpu_facts import WHILE_BUSY, is_busy, nominal_cpu
 from tilescope.sim.cpu_probes import draw_probes
 from tilescope.sim.cpu_timing import time_on_cpu
 from tilescope.sim.timings import Timings
@@ -28,6 +28,7 @@ _WIDTH = 2048
 
 def measure_cpu(threads: int, thorough: bool = False) -> Machine:
     """Takes a few seconds, or about a minute if `thorough`."""
+    busy = is_busy()
     count, checks, largest = (120, 40, 3e8) if thorough else (12, 6, 6e7)
     fitted = time_on_cpu(*draw_probes(count, largest, seed=1), 1, clock=time.thread_time)
     checked = time_on_cpu(*draw_probes(checks, largest, seed=2), 1, clock=time.thread_time)
@@ -39,7 +40,8 @@ def measure_cpu(threads: int, thorough: bool = False) -> Machine:
         error = round(percentage_error(mine.predict(core).predicted_us, mine.measured_us), 1)
         accuracy[family] = Accuracy(error=error, rows=len(mine), source="this CPU, on one thread")
     core = core.replace(accuracy=accuracy)
-    return _with_threads(core, threads) if threads > 1 else core
+    machine = _with_threads(core, threads) if threads > 1 else core
+    return machine.replace(sources=machine.sources | {"clock_mhz": WHILE_BUSY}) if busy else machine
 
 
 def _measured(machine: Machine, **constants: float) -> Machine:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tilescope.spec.machine import Machine, load_machine
 
+WHILE_BUSY = "measured while other programs ran"
 _LANES = {"avx2": 8, "avx512": 16}  # floats in a vector; other builds have 4
 
 
@@ -25,6 +26,13 @@ def cpu_name() -> str:
         with Path("/proc/cpuinfo").open() as lines:
             return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), "")
     return platform.processor()
+
+
+def is_busy() -> bool:
+    """Whether other programs have lately wanted most of the cores. They evict a timed kernel's data."""
+    with suppress(OSError):
+        return os.getloadavg()[0] > 0.75 * (os.cpu_count() or 1)
+    return False
 
 
 def _cache_kib() -> list[float]:

@@ -24,12 +24,17 @@ def grid_work(op: str, family: KernelName, problems: Columns, machine: Machine) 
     problems.grid = grid = ceil_div(extents, tiles)
     problems.tasks = grid.prod(axis=1, dtype=float) * problems.batch
     check_count(int(problems.tasks.max()), _MOST_TASKS, "tasks", "use larger tiles")
+    dispatched = (problems.pipeline == 1) & (machine.kind == "ascend")
     counts: Any
     shapes: Any
     if machine.kind == "gpu":  # a block at the edge does all the arithmetic of a whole one
         counts, shapes = grid.prod(axis=1, keepdims=True, dtype=float), (extents / grid)[:, None]
     else:
         counts, shapes = grid_runs(extents, tiles)
+        if op == "matmul" and (mixed := dispatched & (problems.l1_reuse * problems.n_buffer > 1)).any():
+            # A merged task holds whole tiles and edges alike, so all are priced at the mean.
+            counts[mixed], shapes = 0, shapes.astype(float)
+            counts[mixed, 0], shapes[mixed, 0] = grid[mixed].prod(axis=1), (extents / grid)[mixed]
     problem, place = np.nonzero(counts[:, ::-1])  # edges first, since the last task is most likely whole
     place = counts.shape[1] - 1 - place
     rows, columns, depth = shapes[problem, place].T
@@ -40,7 +45,6 @@ def grid_work(op: str, family: KernelName, problems: Columns, machine: Machine) 
 
     problems.residents = residents(op, problems, machine, kernel)
     problems.bundle = np.ones(len(problems))
-    dispatched = (problems.pipeline == 1) & (machine.kind == "ascend")
     if op == "matmul":
         _matmul_totals(problems, machine)
         if dispatched.any():

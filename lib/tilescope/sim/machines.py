@@ -10,7 +10,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from tilescope.sim.cpu_facts import cpu_name, nominal_cpu
+from tilescope.sim.cpu_facts import WHILE_BUSY, cpu_name, is_busy, nominal_cpu
 from tilescope.spec.errors import InputError
 from tilescope.spec.machine import Machine, load_machine
 from tilescope.spec.machine_files import FOLDER, format_machine
@@ -35,12 +35,14 @@ def get_machine(machine: MachineLike = "cpu", threads: int | None = None, measur
         return nominal_cpu(isa(), threads)
     path = _remembered_at(isa(), threads)
     if path not in _measured:
-        try:
-            _measured[path] = load_machine(path)
-        except InputError:  # not measured yet, or the file is damaged
-            from tilescope.sim.cpu import measure_cpu  # which uses the simulator, and so this module
+        with suppress(InputError):  # not measured yet, or the file is damaged
+            remembered = load_machine(path)
+            if remembered.sources.get("clock_mhz") != WHILE_BUSY or is_busy():
+                _measured[path] = remembered
+    if path not in _measured:
+        from tilescope.sim.cpu import measure_cpu  # which uses the simulator, and so this module
 
-            remember_cpu(measure_cpu(threads))
+        remember_cpu(measure_cpu(threads))
     return _measured[path]
 
 
