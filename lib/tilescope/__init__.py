@@ -28,6 +28,7 @@ _MODULES = {
     "spec.experiment_files": ["from_link", "load_experiment", "save_experiment", "to_link"],
     "run.request": ["make_experiment"],
     "run.result": ["run_experiment"],
+    "tune.session": ["tune_experiment"],
     "run.sweep": ["sweep"],
     "run.cache_modes": ["compare_cache_modes"],
     "run.compression": ["collapse_tokens", "keep_last_tokens"],

@@ -1,0 +1,94 @@
+"""Hands out the samples of one problem: from the store if they are there, or else from a bench."""
+
+import json
+import os
+import random
+from collections.abc import Sequence
+
+from tilescope.run.progress import Progress
+from tilescope.spec.experiment import Experiment
+from tilescope.spec.schedule import Schedule
+from tilescope.tune.bench import Bench, hung
+from tilescope.tune.outcome import Outcome, Record
+from tilescope.tune.store import Sample, Store, digest
+
+SEARCH = "search"  # the phase whose samples any later search may use
+
+
+def schedule_key(schedule: Schedule) -> str:
+    return schedule.model_dump_json(exclude_none=True)
+
+
+def problem_key(experiment: Experiment) -> str:
+    """Everything but the schedule and the simulated machine."""
+    fields = experiment.model_dump(mode="json", exclude={"schedule", "tiles", "machine"})
+    if experiment.tensors:
+        status = os.stat(os.path.expanduser(experiment.tensors))
+        fields["tensors"] = [os.path.abspath(experiment.tensors), status.st_size, status.st_mtime_ns]
+    return json.dumps(fields, separators=(",", ":"))
+
+
+def joint_phase(purpose: str, schedules: Sequence[Schedule]) -> str:
+    """Timings that are compared closely must be interleaved, so they serve only the same field again."""
+    return f"{purpose} {digest(*sorted(map(schedule_key, schedules)))}"
+
+
+class Sampler:
+    """A search asks for the same samples when it is run again. That is all there is to resuming."""
+
+    def __init__(
+        self, outcome: Outcome, bench: Bench, store: Store, subject: int, session: str, timeout: float,
+        progress: Progress,
+    ) -> None:  # fmt: skip
+        self._outcome, self._bench, self._store = outcome, bench, store
+        self._subject, self._session, self._timeout, self._progress = subject, session, timeout, progress
+        self._stored = {SEARCH: store.samples(subject, SEARCH)}
+        # Failures with nothing that works beside them point to the set-up, which may have been mended.
+        self._has_worked = any(samples[0].time_us for samples in self._stored[SEARCH].values())
+        self._report = "", 0.0
+
+    def report(self, stage: str, share: float) -> None:
+        self._report = stage, share
+        self._progress(stage, share)
+
+    def timed_before(self) -> list[Schedule]:
+        return [
+            Schedule(**json.loads(key)) for key, samples in self._stored[SEARCH].items() if samples[0].time_us
+        ]
+
+    def round(self, schedules: Sequence[Schedule], phase: str, repeat: int) -> list[Schedule]:
+        """Gives each its `repeat`-th sample, in an order that changes. Returns those that still work."""
+        records = self._outcome.records
+        for schedule in random.Random(repeat).sample(list(schedules), len(schedules)):
+            record = records.get(schedule) or Record()
+            if record.reason or len(record.times.get(phase, ())) > repeat:
+                continue
+            sample = self._sample(schedule, phase, repeat)
+            record.reason, records[schedule] = sample.reason, record
+            if sample.time_us:
+                record.times.setdefault(phase, []).append(sample.time_us)
+                record.storage_error = sample.storage_error
+        return [schedule for schedule in schedules if not records[schedule].reason]
+
+    def _sample(self, schedule: Schedule, phase: str, repeat: int) -> Sample:
+        if phase not in self._stored:
+            self._stored[phase] = self._store.samples(self._subject, phase)
+        key, outcome = schedule_key(schedule), self._outcome
+        stored = self._stored[phase].get(key, [])
+        if repeat < len(stored) and self._still_holds(stored[repeat]):
+            outcome.reused_samples += 1
+            return stored[repeat]
+        self._progress(*self._report)
+        sample = self._bench.sample(
+            outcome.case.experiment, schedule, outcome.target.parameters(schedule), self._while_waiting
+        )
+        self._store.add(self._subject, phase, key, repeat, sample, self._session)
+        outcome.new_samples += 1
+        return sample
+
+    def _still_holds(self, sample: Sample) -> bool:
+        other_timeout = sample.reason.startswith("Hung") and sample.reason != hung(self._timeout)
+        return not sample.reason or (self._has_worked and not other_timeout)
+
+    def _while_waiting(self, stage: str, share: float) -> None:
+        self._progress(*((stage, share) if stage else self._report))

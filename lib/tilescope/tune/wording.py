@@ -1,0 +1,122 @@
+"""The sentences that report a tuning, for the terminal, the page and the report alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tilescope.sim import compare, simulate
+from tilescope.sim.explain import WORTH_SAYING, format_us
+from tilescope.spec.field_text import to_text
+from tilescope.spec.schedule import Schedule
+from tilescope.tune.outcome import MOST_SIMULATED_TIES, Outcome
+from tilescope.tune.ties import is_slower
+from tilescope.tune.tuning import Tuning
+
+
+def fields_text(fields: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={to_text(value)}" for name, value in fields.items())
+
+
+def knobs_of(outcome: Outcome, schedule: Schedule) -> dict[str, Any]:
+    """The knobs that were searched, under the target kernel's names."""
+    return {outcome.target.name_of(name): getattr(schedule, name) for name in outcome.ranking.space.values}
+
+
+def knobs_text(outcome: Outcome, schedule: Schedule) -> str:
+    knobs = knobs_of(outcome, schedule)
+    return fields_text({name: "auto" if value is None else value for name, value in knobs.items()})
+
+
+def headline(tuning: Tuning) -> str:
+    best, current = tuning.best_us, tuning.default_us
+    if best is None:
+        return "No candidate worked."
+    took = f"{format_us(best)}, {'measured' if tuning.is_measured else 'simulated'}"
+    if current is None:
+        return f"The winner takes {took}."
+    if best == current:
+        return f"The current config stays: {took}."
+    gap = f"{abs(1 - best / current):.1%} {'less' if best < current else 'more'}"
+    return f"The winner takes {took}: {gap} than the current config's {format_us(current)}."
+
+
+def why(tuning: Tuning) -> str:
+    """Where the simulator finds the gain. In a layer, that of the operation which gains most."""
+    outcome, before, lead = tuning.main, tuning.baseline, ""
+    if tuning.is_layer:
+        outcome = before = max(tuning.outcomes, key=lambda each: (each.default_us or 0) - (each.best_us or 0))
+        lead = f"{outcome.case.label} gains most. "
+    if not outcome.best or not outcome.predicted_us(outcome.best):
+        return ""
+    winner = simulate(outcome.problem, outcome.best, outcome.machine)
+    stays = before is outcome and before.current == outcome.best
+    if stays or not before.current or not before.predicted_us(before.current):
+        return f"In simulation it is b{winner.explanation[1:].partition(';')[0]}."
+    comparison = compare(simulate(before.problem, before.current, before.machine), winner)
+    sentence = comparison.sentence.removesuffix(" That is within the model's error.")
+    sentence = sentence.replace("he second", "he winner")
+    if tuning.is_measured and comparison.speedup < 1 + WORTH_SAYING:
+        return f"{lead}The simulator does not explain it. In simulation: {sentence}"
+    return f"{lead}In simulation: {sentence}"
+
+
+def confidence(tuning: Tuning) -> str:
+    """Whether the win is larger than the noise of the timings, or than the simulator's error."""
+    outcome, best, current = tuning.main, tuning.best_us, tuning.default_us
+    if not outcome.best or not best or not current or best >= current:
+        return ""
+    if tuning.is_measured:
+        if tuning.is_layer or not tuning.baseline.current:
+            return "These are sums over the tuned operations, each timed on its own."
+        after, before = outcome.samples(outcome.best), tuning.baseline.samples(tuning.baseline.current)
+        counts = f"{len(after)} and {len(before)} samples" if len(after + before) > 2 else "one timing each"
+        if is_slower(before, after):
+            return f"The current config is clearly slower ({counts})."
+        return f"The current config cannot be told from the winner ({counts})."
+    simulation = simulate(outcome.problem, outcome.best, outcome.machine)
+    gain, error = 100 * (1 - best / current), simulation.error_percent
+    if error is None:
+        return f"Whether {gain:.0f}% is beyond the simulator's error is not known. {simulation.error_note}"
+    verdict = "larger than" if gain > error else "within"
+    return f"The win of {gain:.0f}% is {verdict} the simulator's error. {simulation.error_note}"
+
+
+def ties_text(outcome: Outcome) -> str:
+    count = sum(map(outcome.entries, outcome.ties)) - 1
+    if count < 1:
+        return "No other candidate comes close." if outcome.ties else ""
+    others = f"{count} other{'s' * (count > 1)}"
+    if outcome.is_measured:
+        return f"{others} cannot be told from it."
+    return (
+        f"{'At least ' * (count + 1 == MOST_SIMULATED_TIES)}{others} within {WORTH_SAYING:.0%} in simulation."
+    )
+
+
+def effort(tuning: Tuning) -> str:
+    illegal = sum(len(each.ranking.rows) - each.ranking.legal for each in tuning.outcomes)
+    text = f"Ranked {tuning.candidates:,} legal schedules" + f" ({illegal:,} more cannot run)" * bool(illegal)
+    if partial := [each.ranking.space.size for each in tuning.outcomes if not each.ranking.complete]:
+        text += f", found a knob at a time among {sum(partial):,}"
+    if tuning.is_measured:
+        text += f", and measured {tuning.measured:,}"
+    if tuning.reused_samples:
+        text += f": {tuning.new_samples:,} new samples, and {tuning.reused_samples:,} from the store"
+    return text + "."
+
+
+def remarks(tuning: Tuning) -> list[str]:
+    """What a reader must know beside the result."""
+    found = list(tuning.notes)
+    if sampled := [each for each in tuning.outcomes if each.sample]:
+        first, more = sampled[0], f" and {len(sampled) - 1} more" * (len(sampled) > 1)
+        found.append(
+            f"Too large to run here: the times of {first.case.label}{more} are of a sample ({first.sample})."
+        )
+    main = tuning.main
+    if main.check:
+        found.append(
+            f"The winner's {main.problem.op} tile, run on this CPU: {main.check.reason or 'correct'}."
+        )
+    if not tuning.is_measured and main.best and main.best.kernel == "library":
+        found.append("Tiles are priced as in the vendor's library. For your own kernel, choose its profile.")
+    return found
