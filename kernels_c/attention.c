@@ -15,8 +15,8 @@
 
 #include "softmax.h"
 
-#define STREAM_BYTES 4096     /* that a prefetched stretch should reach */
-#define FETCHED_BYTES 131072  /* that are prefetched at once, at most: a quarter of a small L2 */
+#define STREAM_BYTES 4096    /* that a prefetched stretch should reach */
+#define FETCHED_BYTES 131072 /* that are prefetched at once, at most: a quarter of a small L2 */
 
 typedef struct {
     const attention_call *call;
@@ -38,17 +38,21 @@ static void lay_out(workspace *work, arena *memory) {
     bool wide = task->rows > FEW_ROWS, shared = cache->values_are_keys;
     tile_lay_out(&work->keys, memory, &cache->keys, cache->keys.width, keys, wide);
     if (cache->rope.width) tile_lay_out(&work->rope, memory, &cache->rope, cache->rope.width, keys, wide);
-    tile_lay_out(&work->values, memory, shared ? &cache->keys : &cache->values, cache->values.width, keys, wide && !shared);
+    tile_lay_out(&work->values, memory, shared ? &cache->keys : &cache->values, cache->values.width, keys,
+                 wide && !shared);
     for (int i = 0; i < 2; i++) {
         work->key_terms[i] = arena_take(memory, (keys + KEY_PADDING) * sizeof(float));
         work->value_terms[i] = arena_take(memory, (keys + KEY_PADDING) * sizeof(float));
         kv_tile_lay_out(&work->tiles[i], memory, keys);
     }
     work->scores = arena_take(memory, (keys + KEY_PADDING) * PANEL * sizeof(float));
-    int64_t row_bytes = format_bytes(cache->keys.format, cache->keys.width + cache->values.width) + 4 * cache->rope.width;
-    /* Memory is slow to start a stream, so where one head's share of a page is short, its neighbours come too. */
+    int64_t row_bytes =
+        format_bytes(cache->keys.format, cache->keys.width + cache->values.width) + 4 * cache->rope.width;
+    /* Memory is slow to start a stream, so where one head's share of a page is short, its neighbours come
+     * too. */
     int64_t stretch = most(llabs(cache->keys.head_stride), 1);
-    work->fetched_heads = (int)most(least(least(STREAM_BYTES / stretch, FETCHED_BYTES / (keys * row_bytes)), task->heads), 1);
+    work->fetched_heads =
+        (int)most(least(least(STREAM_BYTES / stretch, FETCHED_BYTES / (keys * row_bytes)), task->heads), 1);
     prefetch_lay_out(&work->ahead, memory, work->fetched_heads * keys * (2 * row_bytes / LINE_BYTES + 6));
 
     work->panel_count = (int)ceil_div(task->rows, wide ? PANEL : 4);
@@ -90,19 +94,22 @@ static void start_panel(const workspace *work, query_panel *panel, int head) {
     panel->any_end = panel->all_begin = 0;
     for (int lane = 0; lane < most(shape.lanes, LANES); lane++) {
         /* Padding repeats the last row, and a narrow panel's rows repeat along the vector. */
-        query_row row = row_of(call, work->task, head, panel->first_row + (int)least(lane & (shape.lanes - 1), shape.rows - 1));
+        query_row row = row_of(call, work->task, head,
+                               panel->first_row + (int)least(lane & (shape.lanes - 1), shape.rows - 1));
         ts_token token = call->plan->tokens[row.token];
         int64_t at = (int64_t)token.source * call->plan->heads + row.head;
         queries[lane] = call->q + at * (cache->keys.width + cache->rope.width);
         ropes[lane] = queries[lane] + cache->keys.width;
-        float begin = panel->key_begin[lane] = (float)token.key_begin, end = panel->key_end[lane] = (float)token.key_end;
+        float begin = panel->key_begin[lane] = (float)token.key_begin,
+              end = panel->key_end[lane] = (float)token.key_end;
         if (begin < panel->any_begin) panel->any_begin = begin;
         if (begin > panel->all_begin) panel->all_begin = begin;
         if (end > panel->any_end) panel->any_end = end;
         if (end < panel->all_end) panel->all_end = end;
         panel->maximum[lane] = -INFINITY;
         panel->sum[lane] = panel->offset_sum[lane] = 0;
-        panel->query_sum[lane] = cache->keys.terms > 1 ? call->scale * sum_of(queries[lane], cache->keys.width) : 0;
+        panel->query_sum[lane] =
+            cache->keys.terms > 1 ? call->scale * sum_of(queries[lane], cache->keys.width) : 0;
         if (!options) continue;
         panel->position[lane] = (float)token.position;
         panel->slope[lane] = options->slopes ? options->slopes[at] : 0;
@@ -119,7 +126,8 @@ static void start_panel(const workspace *work, query_panel *panel, int head) {
     memset(panel->output, 0, panel_floats(shape, cache->values.width) * sizeof(float));
 }
 
-static void attend_panel(workspace *work, query_panel *panel, const kv_tile *tile, const stored_tile *values) {
+static void attend_panel(workspace *work, query_panel *panel, const kv_tile *tile,
+                         const stored_tile *values) {
     const ts_cache *cache = work->call->cache;
     const ts_score_options *options = work->call->options;
     /* On the causal diagonal and at a window's edge, a panel needs only part of the tile. */
@@ -136,7 +144,8 @@ static void attend_panel(workspace *work, query_panel *panel, const kv_tile *til
     score_product(&work->keys, first, keys, panel->shape, panel->query, scores, false, &work->ahead);
     if (cache->keys.terms) {
         const float *offsets = cache->keys.terms > 1 ? work->key_terms[1] + first : NULL;
-        FOR_STRIPS(strip, panel, scores, keys) dequantize_scores(strip, panel, work->key_terms[0] + first, offsets);
+        FOR_STRIPS(strip, panel, scores, keys)
+            dequantize_scores(strip, panel, work->key_terms[0] + first, offsets);
     }
     if (cache->rope.width)
         score_product(&work->rope, first, keys, panel->shape, panel->rope_query, scores, true, NULL);
@@ -164,7 +173,8 @@ static void prefetch_following(workspace *work, const kv_tile *tile, const kv_ti
         int heads = (int)least(work->fetched_heads, task->heads - head);
         prefetch_rows(&work->ahead, &cache->keys, tile, task->head + head, heads);
         if (cache->rope.width) prefetch_rows(&work->ahead, &cache->rope, tile, task->head + head, heads);
-        if (!cache->values_are_keys) prefetch_rows(&work->ahead, &cache->values, tile, task->head + head, heads);
+        if (!cache->values_are_keys)
+            prefetch_rows(&work->ahead, &cache->values, tile, task->head + head, heads);
     }
     prefetch_start(&work->ahead, 2 * work->panel_count * current);
 }
@@ -184,8 +194,10 @@ static void attend_head(workspace *work, const kv_tile *tile, int head) {
         attend_panel(work, &work->panels[(int64_t)head * work->panel_count + i], tile, &values);
 }
 
-static float *partial_row(const attention_call *call, const ts_attention_task *task, int split, int head, int row) {
-    int64_t index = call->plan->merge_rows[task->merge] + ((int64_t)head * task->rows + row) * task->splits + split;
+static float *partial_row(const attention_call *call, const ts_attention_task *task, int split, int head,
+                          int row) {
+    int64_t index =
+        call->plan->merge_rows[task->merge] + ((int64_t)head * task->rows + row) * task->splits + split;
     return call->partials + index * (call->cache->values.width + 2);
 }
 
@@ -274,8 +286,8 @@ static int64_t run_task(const void *context, int64_t index) {
 int TARGET(attention)(const ts_attention_plan *plan, const ts_cache *cache, const ts_score_options *options,
                       const float *q, float scale, const int32_t *table, int64_t table_width, float *out,
                       float *lse, ts_trace *trace) {
-    attention_call call = {plan, cache, options, q, scale, table, table_width, out, lse,
-                           .group = plan->heads / cache->keys.heads};
+    attention_call call = {plan,  cache,       options, q,   scale,
+                           table, table_width, out,     lse, .group = plan->heads / cache->keys.heads};
     if (plan->merges) {
         size_t counters = round_up(plan->merges * sizeof *call.finished, 64);
         size_t partials = plan->merge_rows[plan->merges] * (cache->values.width + 2) * sizeof(float);

@@ -65,7 +65,8 @@ static int64_t write_part(const void *context, int64_t part) {
     float *values;
     uint8_t *codes;
     if (!row_buffers(plane, &values, &codes)) return OUT_OF_MEMORY;
-    bool verbatim = job->format == plane->format && joined_bytes(plane) == format_bytes(job->format, plane->width);
+    bool verbatim =
+        job->format == plane->format && joined_bytes(plane) == format_bytes(job->format, plane->width);
     for (int64_t token = 0; token < job->count; token++) {
         int64_t slot = job->slots[token], page = slot / plane->page_size, row = slot % plane->page_size;
         if (slot < 0 || page % job->parts != part) continue;
@@ -91,7 +92,8 @@ int TARGET(write_cache)(const ts_plane *plane, const int64_t *slots, int64_t cou
     return ts_run_tasks(write_part, &job, threads, threads, NULL) ? 1 : 2 * overflowed;
 }
 
-static void read_row(const ts_plane *plane, int64_t slot, int64_t head, float *values, uint8_t *codes, float *to) {
+static void read_row(const ts_plane *plane, int64_t slot, int64_t head, float *values, uint8_t *codes,
+                     float *to) {
     int64_t page = slot / plane->page_size, row = slot % plane->page_size;
     copy_row(plane, plane_row(plane, page, head, row), codes, false);
     FOR_FORMAT(plane->format, decode_row, codes, plane->width, values)
@@ -123,8 +125,9 @@ static int64_t read_tokens(const void *context, int64_t task) {
     return 0;
 }
 
-int TARGET(read_cache)(const ts_plane *plane, const int64_t *slots, int64_t count, float *rows, int64_t stride,
-                       int32_t threads) {
-    transfer job = {.plane = plane, .slots = slots, .count = count, .stride = stride, .rows = (uint8_t *)rows};
+int TARGET(read_cache)(const ts_plane *plane, const int64_t *slots, int64_t count, float *rows,
+                       int64_t stride, int32_t threads) {
+    transfer job = {
+        .plane = plane, .slots = slots, .count = count, .stride = stride, .rows = (uint8_t *)rows};
     return ts_run_tasks(read_tokens, &job, ceil_div(count, READ_TOKENS), threads, NULL);
 }

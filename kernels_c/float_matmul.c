@@ -20,10 +20,10 @@ typedef struct {
     const matmul_call *call;
     const ts_grid_task *task;
     bool wide;
-    int step;           /* rows from one panel to the next */
-    int64_t depth;      /* of the largest K tile */
-    float *inputs;      /* [panel][input_floats]: x, for the current K tile */
-    float *sums;        /* [panel][sum_floats] */
+    int step;      /* rows from one panel to the next */
+    int64_t depth; /* of the largest K tile */
+    float *inputs; /* [panel][input_floats]: x, for the current K tile */
+    float *sums;   /* [panel][sum_floats] */
     int64_t input_floats, sum_floats;
     ts_plane planes[2]; /* for a whole K tile, and for the last, which may be narrower */
     stored_tile tiles[2];
@@ -35,7 +35,8 @@ static ts_plane columns_of(const workspace *work, int64_t k_begin, int64_t depth
     const ts_grid_task *task = work->task;
     bool transposed = work->call->transposed;
     ts_plane part = *work->call->w;
-    part.codes += task->batch * part.head_stride + format_bytes(part.format, transposed ? task->column : k_begin);
+    part.codes +=
+        task->batch * part.head_stride + format_bytes(part.format, transposed ? task->column : k_begin);
     part.width = part.chunk = transposed ? task->columns : (int32_t)depth;
     return part;
 }
@@ -51,7 +52,8 @@ static void lay_out(workspace *work, arena *memory) {
     int64_t depths[2] = {work->depth, (task->k_end - task->k_begin - 1) % work->depth + 1};
     for (int i = 0; i < 2; i++) {
         work->planes[i] = columns_of(work, task->k_begin, depths[i]);
-        tile_lay_out(&work->tiles[i], memory, &work->planes[i], work->planes[i].width, BLOCK_ROWS, work->wide);
+        tile_lay_out(&work->tiles[i], memory, &work->planes[i], work->planes[i].width, BLOCK_ROWS,
+                     work->wide);
     }
     prefetch_lay_out(&work->ahead, memory, BLOCK_ROWS * (work->planes[0].width / 16 + 2));
 }
@@ -75,13 +77,15 @@ static void load_inputs(const workspace *work, const stored_tile *tile, int64_t 
         float *panel = work->inputs + row / work->step * work->input_floats;
         const float *rows[PANEL];
         for (int i = 0; i < shape.rows; i++)
-            rows[i] = call->x + ((int64_t)task->batch * call->plan->m + task->row + row + i) * call->k + k_begin;
+            rows[i] =
+                call->x + ((int64_t)task->batch * call->plan->m + task->row + row + i) * call->k + k_begin;
         if (!call->transposed) {
             panel_load(panel, shape, tile, rows, 1);
             continue;
         }
         for (int64_t k = 0; k < depth; k++)
-            for (int i = 0; i < shape.lanes; i++) panel[k * shape.lanes + i] = i < shape.rows ? rows[i][k] : 0;
+            for (int i = 0; i < shape.lanes; i++)
+                panel[k * shape.lanes + i] = i < shape.rows ? rows[i][k] : 0;
     }
 }
 
@@ -103,7 +107,9 @@ static void multiply_k_tile(workspace *work, stored_tile *tile, int64_t k_begin,
             panel_shape shape = next_panel(task->rows - row, work->wide);
             float *inputs = work->inputs + row / work->step * work->input_floats;
             float *sums = work->sums + row / work->step * work->sum_floats;
-            if (transposed) output_product(tile, 0, size, shape, inputs + block * shape.lanes, all_ones(), sums, &work->ahead);
+            if (transposed)
+                output_product(tile, 0, size, shape, inputs + block * shape.lanes, all_ones(), sums,
+                               &work->ahead);
             else score_product(tile, 0, size, shape, inputs, sums + block * shape.lanes, true, &work->ahead);
         }
     }
@@ -118,13 +124,15 @@ static void store_sums(const workspace *work, const stored_tile *tile) {
         panel_shape shape = next_panel(task->rows - row, work->wide);
         const float *sums = work->sums + row / work->step * work->sum_floats;
         float *rows[PANEL];
-        for (int i = 0; i < shape.rows; i++) rows[i] = work->call->out + (first_row + row + i) * plan->n + task->column;
+        for (int i = 0; i < shape.rows; i++)
+            rows[i] = work->call->out + (first_row + row + i) * plan->n + task->column;
         if (work->call->transposed || shape.wide) { /* wide scores lie like a wide output */
             panel_store(sums, shape, shape.wide ? &columns : tile, rows, all_ones());
             continue;
         }
         for (int i = 0; i < shape.rows; i++)
-            for (int column = 0; column < task->columns; column++) rows[i][column] = sums[column * shape.lanes + i];
+            for (int column = 0; column < task->columns; column++)
+                rows[i][column] = sums[column * shape.lanes + i];
     }
 }
 

@@ -9,18 +9,20 @@ enum { FINITE_FP8 = TS_INT4 + 1 };
 INLINE int format_bits(int format) {
     return format == TS_F32 ? 32 : format == TS_F16 || format == TS_BF16 ? 16 : format == TS_INT4 ? 4 : 8;
 }
-INLINE int64_t format_bytes(int format, int64_t columns) { return (uint64_t)(columns * format_bits(format) + 7) / 8; }
+INLINE int64_t format_bytes(int format, int64_t columns) {
+    return (uint64_t)(columns * format_bits(format) + 7) / 8;
+}
 
 /* Calls function(format, ...) with the format as a literal, so that each gets its own copy of the loop. */
-#define FOR_FORMAT(format, function, ...)                     \
-    switch (format) {                                         \
-        case TS_F32: function(TS_F32, __VA_ARGS__); break;    \
-        case TS_F16: function(TS_F16, __VA_ARGS__); break;    \
-        case TS_BF16: function(TS_BF16, __VA_ARGS__); break;  \
-        case TS_FP8: function(TS_FP8, __VA_ARGS__); break;    \
-        case TS_INT8: function(TS_INT8, __VA_ARGS__); break;  \
-        case TS_INT4: function(TS_INT4, __VA_ARGS__); break;  \
-        default: function(FINITE_FP8, __VA_ARGS__); break;    \
+#define FOR_FORMAT(format, function, ...)                    \
+    switch (format) {                                        \
+        case TS_F32: function(TS_F32, __VA_ARGS__); break;   \
+        case TS_F16: function(TS_F16, __VA_ARGS__); break;   \
+        case TS_BF16: function(TS_BF16, __VA_ARGS__); break; \
+        case TS_FP8: function(TS_FP8, __VA_ARGS__); break;   \
+        case TS_INT8: function(TS_INT8, __VA_ARGS__); break; \
+        case TS_INT4: function(TS_INT4, __VA_ARGS__); break; \
+        default: function(FINITE_FP8, __VA_ARGS__); break;   \
     }
 
 /* e4m3 moved into a float16's fields is its value / 256, subnormals included. Callers multiply by

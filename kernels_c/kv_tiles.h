@@ -53,7 +53,8 @@ static bool is_seen(const attention_call *call, const ts_attention_task *task, i
         if (position < token.key_begin || position >= token.key_end) continue;
         if (!options->bias) return true;
         for (int64_t head = 0; head < heads; head++)
-            if (bias_row(options, token.source, head)[bias_column(options, position)] != -INFINITY) return true;
+            if (bias_row(options, token.source, head)[bias_column(options, position)] != -INFINITY)
+                return true;
     }
     return false;
 }
@@ -65,14 +66,16 @@ static void add_keys(kv_tile *tile, const int32_t *pages, int page_size, int32_t
     for (int32_t entry = position / page_size, row = position % page_size; count > 0; entry++, row = 0) {
         key_run run = {pages[entry], row, (int32_t)least(count, page_size - row)};
         key_run *end = tile->runs + tile->run_count;
-        if (tile->run_count && end[-1].page == run.page && end[-1].row + end[-1].keys == row) end[-1].keys += run.keys;
+        if (tile->run_count && end[-1].page == run.page && end[-1].row + end[-1].keys == row)
+            end[-1].keys += run.keys;
         else tile->runs[tile->run_count++] = run;
         count -= run.keys;
     }
 }
 
 /* Fills in the first tile from key `begin` on that the plan visits. False if there is none. */
-static bool find_kv_tile(kv_tile *tile, const attention_call *call, const ts_attention_task *task, int64_t begin) {
+static bool find_kv_tile(kv_tile *tile, const attention_call *call, const ts_attention_task *task,
+                         int64_t begin) {
     const ts_attention_plan *plan = call->plan;
     const ts_score_options *options = call->options;
     const uint8_t *visited = plan->visited ? plan->visited + (int64_t)task->tile * plan->cells : NULL;
@@ -89,7 +92,8 @@ static bool find_kv_tile(kv_tile *tile, const attention_call *call, const ts_att
     if (options && (options->indices || options->bias)) {
         int64_t source = plan->tokens[task->row / call->group].source;
         for (int64_t i = begin; i < tile->end; i++) {
-            int32_t position = options->indices ? options->indices[source * options->index_count + i] : (int32_t)i;
+            int32_t position =
+                options->indices ? options->indices[source * options->index_count + i] : (int32_t)i;
             if (is_seen(call, task, position)) add_keys(tile, pages, page_size, position, 1);
         }
     } else {
@@ -99,7 +103,8 @@ static bool find_kv_tile(kv_tile *tile, const attention_call *call, const ts_att
     return true;
 }
 
-INLINE void copy_terms(const ts_plane *plane, const float *from, int count, float *const terms[2], int64_t key) {
+INLINE void copy_terms(const ts_plane *plane, const float *from, int count, float *const terms[2],
+                       int64_t key) {
     float *scales = terms[0] + key, *offsets = terms[1] + key;
     int i = 0;
     if (plane->terms == 1) {
@@ -122,17 +127,20 @@ static void gather_rows(stored_tile *stored, float *const terms[2], const kv_til
     for (const key_run *run = tile->runs; run < tile->runs + tile->run_count; key += run->keys, run++) {
         /* Four at a time; the next run, or the padding, overwrites the excess. */
         typedef uintptr_t addresses __attribute__((vector_size(4 * sizeof(uintptr_t)), aligned(8)));
-        addresses rows = (uintptr_t)plane_row(plane, run->page, head, run->row) + (addresses){0, 1, 2, 3} * stride;
+        addresses rows =
+            (uintptr_t)plane_row(plane, run->page, head, run->row) + (addresses){0, 1, 2, 3} * stride;
         addresses *to = (addresses *)(stored->rows + key);
         for (int rest = run->keys; rest > 0; rest -= 4, rows += 4 * stride) *to++ = rows;
-        if (plane->terms) copy_terms(plane, plane_terms(plane, run->page, head, run->row), run->keys, terms, key);
+        if (plane->terms)
+            copy_terms(plane, plane_terms(plane, run->page, head, run->row), run->keys, terms, key);
     }
     for (int term = 0; term < plane->terms; term++) v_store(terms[term] + key, (vf){0});
     tile_ready(stored, key);
 }
 
 /* Queues the tile's rows of `heads` heads, in as few spans as their layout allows. */
-static void prefetch_rows(prefetcher *ahead, const ts_plane *plane, const kv_tile *tile, int head, int heads) {
+static void prefetch_rows(prefetcher *ahead, const ts_plane *plane, const kv_tile *tile, int head,
+                          int heads) {
     int chunks = is_chunked(plane) ? (plane->width + plane->chunk - 1) / plane->chunk : 1;
     int64_t chunk_bytes = format_bytes(plane->format, chunks > 1 ? plane->chunk : plane->width);
     for (const key_run *run = tile->runs; run < tile->runs + tile->run_count; run++) {
@@ -148,6 +156,7 @@ static void prefetch_rows(prefetcher *ahead, const ts_plane *plane, const kv_til
         if (!plane->terms) continue;
         int joined = run->keys == plane->page_size ? heads : 1;
         for (int i = 0; i < heads; i += joined)
-            prefetch_add(ahead, plane_terms(plane, run->page, head + i, run->row), 4 * plane->terms * run->keys * joined);
+            prefetch_add(ahead, plane_terms(plane, run->page, head + i, run->row),
+                         4 * plane->terms * run->keys * joined);
     }
 }

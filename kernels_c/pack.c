@@ -40,7 +40,8 @@ static void pad_groups(const ts_packed *w, const void *from, int item_bytes, voi
 }
 
 /* One row of the source as padded codes, quantised in groups of `group` unless it holds codes already. */
-static void row_codes(const packing *job, const row_buffers *buffers, int64_t row, int64_t group, int8_t *padded) {
+static void row_codes(const packing *job, const row_buffers *buffers, int64_t row, int64_t group,
+                      int8_t *padded) {
     int64_t k = job->w->k;
     const uint8_t *source = job->source + row * format_bytes(job->format, k);
     if (job->format != TS_INT8) {
@@ -53,7 +54,9 @@ static void row_codes(const packing *job, const row_buffers *buffers, int64_t ro
 
 /* ---- Weights ---- */
 
-int64_t TARGET(packed_bytes)(const ts_packed *w) { return panel_count(w) * step_count(w) * step_bytes(w->bits); }
+int64_t TARGET(packed_bytes)(const ts_packed *w) {
+    return panel_count(w) * step_count(w) * step_bytes(w->bits);
+}
 
 /* Moves one column's step between 8 consecutive codes and its place in a panel's step. */
 INLINE void move_step(int bits, bool pack, int8_t *codes, uint8_t *step, int column) {
@@ -83,7 +86,8 @@ INLINE void move_panel(int bits, bool pack, const ts_packed *w, int64_t panel, i
     for (int64_t first = 0; first < steps; first += 32)
         for (int column = 0; column < PANEL; column++)
             for (int64_t step = first; step < least(first + 32, steps); step++)
-                move_step(bits, pack, padded + (column * steps + step) * STEP, stored + step * step_bytes(bits), column);
+                move_step(bits, pack, padded + (column * steps + step) * STEP,
+                          stored + step * step_bytes(bits), column);
 }
 
 static int64_t pack_panel(const void *context, int64_t panel) {
@@ -91,7 +95,8 @@ static int64_t pack_panel(const void *context, int64_t panel) {
     const ts_packed *w = job->w;
     row_buffers buffers;
     if (!take_buffers(&buffers, w, PANEL)) return OUT_OF_MEMORY;
-    int64_t batch = panel / panel_count(w), first = panel % panel_count(w) * PANEL, width = step_count(w) * STEP;
+    int64_t batch = panel / panel_count(w), first = panel % panel_count(w) * PANEL,
+            width = step_count(w) * STEP;
     for (int column = 0; column < PANEL; column++) {
         int8_t *padded = buffers.padded + column * width;
         if (first + column < w->n) row_codes(job, &buffers, batch * w->n + first + column, w->group, padded);
@@ -114,9 +119,11 @@ int TARGET(unpack_weights)(const ts_packed *w, int32_t batch, int8_t *codes) {
     for (int64_t panel = 0; panel < batch * panel_count(w); panel++) {
         if (w->bits == 8) move_panel(8, false, w, panel, buffers.padded);
         else move_panel(4, false, w, panel, buffers.padded);
-        for (int column = 0; column < least(PANEL, w->n - panel % panel_count(w) * PANEL); column++, codes += w->k)
+        for (int column = 0; column < least(PANEL, w->n - panel % panel_count(w) * PANEL);
+             column++, codes += w->k)
             for (int64_t k = 0; k < w->k; k += w->group)
-                memcpy(codes + k, buffers.padded + (column * step_count(w) + step_at(w, k)) * STEP, least(w->group, w->k - k));
+                memcpy(codes + k, buffers.padded + (column * step_count(w) + step_at(w, k)) * STEP,
+                       least(w->group, w->k - k));
     }
     return 0;
 }
@@ -124,7 +131,8 @@ int TARGET(unpack_weights)(const ts_packed *w, int32_t batch, int8_t *codes) {
 /* ---- Activations ---- */
 
 int64_t TARGET(activation_row_bytes)(const ts_packed *w, int32_t integer) {
-    int64_t bytes = step_count(w) * STEP * input_bytes(w->bits, integer) + (integer ? 4 * (step_count(w) + 1) : 0);
+    int64_t bytes =
+        step_count(w) * STEP * input_bytes(w->bits, integer) + (integer ? 4 * (step_count(w) + 1) : 0);
     return round_up(bytes, 64) | 64; /* an odd number of cache lines, so that rows fall in different sets */
 }
 
@@ -140,7 +148,8 @@ static void store_integer_row(const ts_packed *w, const int8_t *restrict codes, 
         memcpy(to, codes, steps * STEP);
         return;
     }
-    for (int64_t k = 0; k < steps * STEP; k += PANEL) v_store_first(to + 2 * k, (vf)v_load_i8_pair(codes + k), (steps * STEP - k) / 2);
+    for (int64_t k = 0; k < steps * STEP; k += PANEL)
+        v_store_first(to + 2 * k, (vf)v_load_i8_pair(codes + k), (steps * STEP - k) / 2);
 }
 
 static int64_t pack_rows(const void *context, int64_t task) {
@@ -161,8 +170,8 @@ static int64_t pack_rows(const void *context, int64_t task) {
     return 0;
 }
 
-int TARGET(pack_activations)(const ts_packed *w, const ts_quantizer *quantizer, const uint8_t *x, int32_t format,
-                             int64_t rows, uint8_t *packed, int32_t threads) {
+int TARGET(pack_activations)(const ts_packed *w, const ts_quantizer *quantizer, const uint8_t *x,
+                             int32_t format, int64_t rows, uint8_t *packed, int32_t threads) {
     packing job = {w, quantizer, x, format, rows, ceil_div(TASK_VALUES, w->k), packed};
     return ts_run_tasks(pack_rows, &job, ceil_div(rows, job.task_rows), threads, NULL);
 }

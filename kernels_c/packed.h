@@ -33,4 +33,6 @@ INLINE uint8_t *panel_codes(const ts_packed *w, int64_t panel) {
 }
 
 INLINE int input_bytes(int bits, bool integer) { return !integer ? 4 : bits == 4 ? 1 : sizeof(dot_input); }
-INLINE int64_t running_sums_offset(const ts_packed *w) { return step_count(w) * STEP * input_bytes(w->bits, true); }
+INLINE int64_t running_sums_offset(const ts_packed *w) {
+    return step_count(w) * STEP * input_bytes(w->bits, true);
+}

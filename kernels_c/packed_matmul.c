@@ -49,11 +49,13 @@ INLINE vf stored_zero(int bits, const panel_tile *tile, int64_t at) {
 /* Asks for one step's worth of the next tile, taking its lines from STREAMS places in turn. */
 INLINE void prefetch_step(int bits, const panel_tile *tile, int64_t step) {
     int64_t done = step - tile->begin, part = (tile->end - tile->begin + STREAMS - 1) / STREAMS;
-    const uint8_t *from = tile->next + ((done & (STREAMS - 1)) * part + (uint64_t)done / STREAMS) * step_bytes(bits);
+    const uint8_t *from =
+        tile->next + ((done & (STREAMS - 1)) * part + (uint64_t)done / STREAMS) * step_bytes(bits);
     UNROLL for (int line = 0; line < step_bytes(bits); line += LINE_BYTES) __builtin_prefetch(from + line);
 }
 
-INLINE void integer_step(int bits, int rows, vi sums[][2], const uint8_t *codes, const uint8_t *x, int64_t stride) {
+INLINE void integer_step(int bits, int rows, vi sums[][2], const uint8_t *codes, const uint8_t *x,
+                         int64_t stride) {
     const int depth = bits == 4 ? 4 : DOT_DEPTH;
     UNROLL for (int k = 0; k < STEP; k += depth) {
         vi w[2];
@@ -63,8 +65,9 @@ INLINE void integer_step(int bits, int rows, vi sums[][2], const uint8_t *codes,
         }
         UNROLL for (int row = 0; row < rows; row++) {
             vi inputs = v_splat_word(x + row * stride + k * input_bytes(bits, true));
-            UNROLL for (int part = 0; part < 2; part++)
+            UNROLL for (int part = 0; part < 2; part++) {
                 sums[row][part] = (bits == 4 ? v_nibble_dot : v_dot)(sums[row][part], w[part], inputs);
+            }
         }
     }
 }
@@ -85,7 +88,8 @@ INLINE void integer_run(int bits, int rows, const panel_tile *tile, int64_t firs
         UNROLL for (int part = 0; part < 2; part++) {
             float *total = tile->totals + (first_row + row) * PANEL + part * LANES;
             int64_t at = group * PANEL + part * LANES;
-            vu sum = (vu)(bits == 4 ? v_nibble_total(sums[row][part]) : sums[row][part]) - code_bias(bits) * x_sum;
+            vu sum =
+                (vu)(bits == 4 ? v_nibble_total(sums[row][part]) : sums[row][part]) - code_bias(bits) * x_sum;
             if (tile->whole) {
                 v_store(total, (vf)((vu)v_load(total) + sum));
                 continue;
@@ -122,7 +126,8 @@ INLINE void float_run(int bits, int rows, const panel_tile *tile, int64_t first_
     UNROLL for (int i = 0; i < rows * chains; i++) {
         UNROLL for (int part = 0; part < 2; part++) {
             float *total = tile->totals + (first_row + i / chains) * PANEL + part * LANES;
-            v_store(total, v_fma(sums[i][part], v_load(tile->scale + group * PANEL + part * LANES), v_load(total)));
+            v_store(total,
+                    v_fma(sums[i][part], v_load(tile->scale + group * PANEL + part * LANES), v_load(total)));
         }
     }
 }
@@ -143,7 +148,8 @@ INLINE void multiply_block(int bits, bool integer, int rows, const panel_tile *g
  * and a product in AVX2's 16 registers; the others need more for decoding, and keep 8 sums. */
 INLINE void multiply_rows(int bits, bool integer, const panel_tile *tile, int64_t rows) {
     int64_t row = 0;
-    for (; integer && bits == 8 && rows - row >= 6 && rows - row != 8; row += 6) multiply_block(bits, integer, 6, tile, row);
+    for (; integer && bits == 8 && rows - row >= 6 && rows - row != 8; row += 6)
+        multiply_block(bits, integer, 6, tile, row);
     for (; rows - row >= 4; row += 4) multiply_block(bits, integer, 4, tile, row);
     if (rows - row == 3) multiply_block(bits, integer, 3, tile, row);
     if (rows - row == 2) multiply_block(bits, integer, 2, tile, row);
@@ -157,15 +163,20 @@ INLINE void multiply_decoded(int bits, const panel_tile *tile, int64_t rows, flo
         UNROLL for (int part = 0; part < 2; part++) {
             int64_t at = step / tile->group_steps * PANEL + part * LANES;
             vf zero = stored_zero(bits, tile, at), scale = v_load(tile->scale + at);
-            UNROLL for (int k = 0; k < STEP; k++)
+            UNROLL for (int k = 0; k < STEP; k++) {
                 v_store(decoded + ((step - tile->begin) * STEP + k) * PANEL + part * LANES,
                         (code_at(bits, tile->codes + step * step_bytes(bits), part, k) - zero) * scale);
+            }
         }
     }
     broadcast_operands in = {
-        .scalars = (const float *)tile->x + tile->begin * STEP, .item_stride = tile->x_stride / sizeof(float),
-        .step_stride = 1, .steps = (tile->end - tile->begin) * STEP, .vectors = decoded,
-        .keep = all_ones(), .result = tile->totals,
+        .scalars = (const float *)tile->x + tile->begin * STEP,
+        .item_stride = tile->x_stride / sizeof(float),
+        .step_stride = 1,
+        .steps = (tile->end - tile->begin) * STEP,
+        .vectors = decoded,
+        .keep = all_ones(),
+        .result = tile->totals,
     };
     broadcast_product(in, rows, PANEL, NULL);
 }
@@ -180,10 +191,13 @@ static void multiply_tile(int bits, bool integer, const panel_tile *tile, int64_
 }
 
 /* A whole panel was computed; only the task's own columns are stored. */
-static void store_panel(const matmul_call *call, const ts_grid_task *task, int64_t panel, const float *totals, bool whole) {
+static void store_panel(const matmul_call *call, const ts_grid_task *task, int64_t panel, const float *totals,
+                        bool whole) {
     const ts_matmul_plan *plan = call->plan;
-    const float *scale = call->w->scale + (task->batch * panel_count(call->w) + panel) * group_count(call->w) * PANEL;
-    int64_t begin = most(task->column, panel * PANEL), end = least(task->column + task->columns, (panel + 1) * PANEL);
+    const float *scale =
+        call->w->scale + (task->batch * panel_count(call->w) + panel) * group_count(call->w) * PANEL;
+    int64_t begin = most(task->column, panel * PANEL),
+            end = least(task->column + task->columns, (panel + 1) * PANEL);
     for (int64_t row = 0; row < task->rows; row++) {
         int64_t x_row = (int64_t)task->batch * plan->m + task->row + row;
         float values[PANEL];
@@ -204,7 +218,8 @@ static int64_t run_task(const void *context, int64_t index) {
     const ts_matmul_plan *plan = call->plan;
     const ts_grid_task *task = &plan->tasks[index];
     const ts_packed *w = call->w;
-    int64_t first_panel = task->column / PANEL, panels = (task->column + task->columns - 1) / PANEL + 1 - first_panel;
+    int64_t first_panel = task->column / PANEL,
+            panels = (task->column + task->columns - 1) / PANEL + 1 - first_panel;
     int64_t tile_k = least(plan->tile_k, task->k_end - task->k_begin), walked = 0;
     size_t total_bytes = panels * task->rows * PANEL * sizeof(float);
     float *totals, *decoded = NULL;
@@ -221,7 +236,8 @@ static int64_t run_task(const void *context, int64_t index) {
         .group_steps = group_steps(w),
         .x_stride = TARGET(activation_row_bytes)(w, plan->integer_x),
         .sums_offset = running_sums_offset(w),
-        .whole = plan->exact || (plan->integer_x && group_count(w) == 1 && !w->zero && w->k <= MAX_EXACT_INPUTS),
+        .whole =
+            plan->exact || (plan->integer_x && group_count(w) == 1 && !w->zero && w->k <= MAX_EXACT_INPUTS),
     };
     tile.x = call->x + ((int64_t)task->batch * plan->m + task->row) * tile.x_stride;
     int64_t base = task->batch * panel_count(w) + first_panel, terms = group_count(w) * PANEL;
@@ -248,8 +264,8 @@ static int64_t run_task(const void *context, int64_t index) {
     return walked;
 }
 
-int TARGET(packed_matmul)(const ts_matmul_plan *plan, const ts_packed *w, const uint8_t *x, const float *x_scale,
-                          void *out, ts_trace *trace) {
+int TARGET(packed_matmul)(const ts_matmul_plan *plan, const ts_packed *w, const uint8_t *x,
+                          const float *x_scale, void *out, ts_trace *trace) {
     matmul_call call = {plan, w, x, x_scale, out};
     return ts_run_tasks(run_task, &call, plan->task_count, plan->threads, trace);
 }

@@ -18,9 +18,9 @@
 #include "planes.h"
 #include "prefetch.h"
 
-#define FEW_ROWS 12                        /* up to here, padding to a wide panel costs more than it saves */
-#define DOT_SUMS (LANES > 8 ? LANES : 8)   /* keys * rows in registers: two FMA pipes of latency 4 need 8 */
-#define KEY_PADDING 16                     /* arrays over keys have this many spare entries */
+#define FEW_ROWS 12                      /* up to here, padding to a wide panel costs more than it saves */
+#define DOT_SUMS (LANES > 8 ? LANES : 8) /* keys * rows in registers: two FMA pipes of latency 4 need 8 */
+#define KEY_PADDING 16                   /* arrays over keys have this many spare entries */
 
 typedef struct {
     const ts_plane *plane;
@@ -29,7 +29,8 @@ typedef struct {
      * early, at last_column. Rows too short for that, or cut into chunks smaller than a vector, are first
      * copied to `staging`. */
     int pairs, last_column;
-    int64_t *offsets, gap; /* bytes from the start of a row to each pair, and from its first vector to its second */
+    int64_t *offsets,
+        gap; /* bytes from the start of a row to each pair, and from its first vector to its second */
     uint8_t *staging;
     int64_t staging_stride;
     const uint8_t **rows; /* [key] */
@@ -49,7 +50,9 @@ INLINE panel_shape next_panel(int64_t rows, bool wide) {
 }
 
 /* Floats in a panel's copy of its rows, or in its output. */
-INLINE int64_t panel_floats(panel_shape shape, int64_t width) { return shape.lanes * round_up(width, 4 * LANES); }
+INLINE int64_t panel_floats(panel_shape shape, int64_t width) {
+    return shape.lanes * round_up(width, 4 * LANES);
+}
 
 #define tile_lay_out TARGET(tile_lay_out)
 #define tile_ready TARGET(tile_ready)
@@ -67,7 +70,8 @@ void tile_ready(stored_tile *, int64_t keys);
 /* Copies rows[shape.rows], times `factor`, into the order in which score_product reads them. */
 void panel_load(float *panel, panel_shape, const stored_tile *, const float *const *rows, float factor);
 /* Copies the result of output_product to rows[shape.rows], each times its factor. */
-void panel_store(const float *output, panel_shape, const stored_tile *, float *const *rows, const float *factors);
+void panel_store(const float *output, panel_shape, const stored_tile *, float *const *rows,
+                 const float *factors);
 
 /* Both cover `keys` rows of the tile, from `first`. With `add`, scores are added to what is there.
  * output becomes keep[row] * output + the product. Each takes one share from the prefetcher. */

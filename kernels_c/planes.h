@@ -15,7 +15,8 @@ INLINE bool is_chunked(const ts_plane *plane) { return plane->chunk < plane->wid
 
 /* The bytes of a row that has one or more whole chunks, laid end to end. */
 INLINE int64_t joined_bytes(const ts_plane *plane) {
-    return format_bytes(plane->format, is_chunked(plane) ? round_up(plane->width, plane->chunk) : plane->width);
+    return format_bytes(plane->format,
+                        is_chunked(plane) ? round_up(plane->width, plane->chunk) : plane->width);
 }
 
 INLINE void copy_pieces(uint8_t *to, int64_t to_stride, const uint8_t *from, int64_t from_stride,
@@ -28,7 +29,8 @@ static inline void copy_row(const ts_plane *plane, uint8_t *stored, uint8_t *joi
     int64_t pieces = ceil_div(plane->width, plane->chunk);
     int64_t bytes = format_bytes(plane->format, least(plane->chunk, plane->width));
     uint8_t *to = store ? stored : joined, *from = store ? joined : stored;
-    int64_t to_stride = store ? plane->chunk_stride : bytes, from_stride = store ? bytes : plane->chunk_stride;
+    int64_t to_stride = store ? plane->chunk_stride : bytes,
+            from_stride = store ? bytes : plane->chunk_stride;
     switch (bytes) { /* the usual sizes become single moves */
         case 2: copy_pieces(to, to_stride, from, from_stride, pieces, 2); break;
         case 16: copy_pieces(to, to_stride, from, from_stride, pieces, 16); break;

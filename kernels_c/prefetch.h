@@ -49,7 +49,8 @@ INLINE void prefetch_add(prefetcher *ahead, const void *start, int64_t bytes) {
 static inline void prefetch_start(prefetcher *ahead, int64_t loops) {
     typedef uintptr_t addresses __attribute__((vector_size(STREAMS * sizeof(uintptr_t))));
     int64_t length = ceil_div(ahead->line_count, STREAMS), skipped = 0, left[STREAMS];
-    ahead->spans[ahead->span_count] = (memory_span){(uintptr_t)ahead->lines, INT32_MAX}; /* fills the last part */
+    ahead->spans[ahead->span_count] =
+        (memory_span){(uintptr_t)ahead->lines, INT32_MAX}; /* fills the last part */
     const memory_span *spans[STREAMS], *span = ahead->spans;
     uintptr_t next[STREAMS];
     UNROLL for (int s = 0; s < STREAMS; s++) {
@@ -76,7 +77,8 @@ static inline void prefetch_start(prefetcher *ahead, int64_t loops) {
 /* The next share, spread over at most `turns` calls of prefetch_turn. `ahead` may be NULL. */
 INLINE prefetch_cursor prefetch_take(prefetcher *ahead, int64_t turns) {
     static const uintptr_t nothing[1] = {(uintptr_t)nothing};
-    if (!ahead || ahead->at >= ahead->end || ahead->end - ahead->at < ahead->share) return (prefetch_cursor){nothing, 0, 0};
+    if (!ahead || ahead->at >= ahead->end || ahead->end - ahead->at < ahead->share)
+        return (prefetch_cursor){nothing, 0, 0};
     prefetch_cursor cursor = {ahead->lines, ahead->at, (uint32_t)(ahead->share / most(turns, 1))};
     ahead->at += ahead->share;
     return cursor;

@@ -30,7 +30,9 @@
 
 /* With literal arguments this is C's stand-in for a template: branches fold, and arrays stay in registers. */
 #define INLINE static inline __attribute__((always_inline))
-#ifdef __clang__
+#if defined(__SANITIZE_ADDRESS__)
+#define UNROLL /* the checks get in its way */
+#elif defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
@@ -89,8 +91,12 @@ INLINE vf v_lookup(vf v, vi index) { return _mm512_permutexvar_ps((__m512i)index
 INLINE vf v_from_half(vhalf v) { return _mm512_cvtph_ps((__m256i)v); }
 INLINE vhalf v_to_half(vf v) { return (vhalf)_mm512_cvtps_ph(v, 0); }
 INLINE vi v_load_i8(const void *from) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
-INLINE vpair v_load_i8_pair(const void *from) { return (vpair)_mm512_cvtepi8_epi16((__m256i)v_load_half(from)); }
-INLINE vf v_load_high(const void *from) { return (vf)((vu)_mm512_cvtepu16_epi32((__m256i)v_load_half(from)) << 16); }
+INLINE vpair v_load_i8_pair(const void *from) {
+    return (vpair)_mm512_cvtepi8_epi16((__m256i)v_load_half(from));
+}
+INLINE vf v_load_high(const void *from) {
+    return (vf)((vu)_mm512_cvtepu16_epi32((__m256i)v_load_half(from)) << 16);
+}
 INLINE vf v_lookup_pair(vf a, vf b, vi index) { return _mm512_permutex2var_ps(a, (__m512i)index, b); }
 INLINE vf v_evens(vf a, vf b) { return v_lookup_pair(a, b, 2 * v_lane()); }
 INLINE vf v_odds(vf a, vf b) { return v_lookup_pair(a, b, 2 * v_lane() + 1); }
@@ -129,7 +135,9 @@ INLINE vf v_load_high(const void *from) {
     return (vf)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)), (__m256i)bytes);
 }
 
-INLINE vf v_evens(vf a, vf b) { return v_lookup(_mm256_shuffle_ps(a, b, 0x88), (vi){0, 1, 4, 5, 2, 3, 6, 7}); }
+INLINE vf v_evens(vf a, vf b) {
+    return v_lookup(_mm256_shuffle_ps(a, b, 0x88), (vi){0, 1, 4, 5, 2, 3, 6, 7});
+}
 INLINE vf v_odds(vf a, vf b) { return v_lookup(_mm256_shuffle_ps(a, b, 0xdd), (vi){0, 1, 4, 5, 2, 3, 6, 7}); }
 
 /* Shuffles are cheap only inside each 128-bit half, so these two cross between halves once, at the end. */
@@ -261,9 +269,11 @@ INLINE vf v_add_product(vf sum, vf a, vf b) { return v_fma(a, b, sum); }
 INLINE vf v_sum_each(const vf v[LANES]) {
     vf t[LANES];
     UNROLL for (int i = 0; i < LANES; i++) t[i] = v[i];
-    UNROLL for (int round = 1; round <= __builtin_ctz(LANES); round++)
-        UNROLL for (int i = 0; i < LANES >> round; i++)
+    UNROLL for (int round = 1; round <= __builtin_ctz(LANES); round++) {
+        UNROLL for (int i = 0; i < LANES >> round; i++) {
             t[i] = v_evens(t[2 * i], t[2 * i + 1]) + v_odds(t[2 * i], t[2 * i + 1]);
+        }
+    }
     return t[0];
 }
 INLINE void v_transpose(vf v[LANES]) {

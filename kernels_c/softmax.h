@@ -30,7 +30,9 @@ typedef struct {
     int lanes, lane;    /* of the panel; the first that these vectors hold */
 } score_strip;
 
-INLINE float *strip_at(score_strip strip, int64_t key) { return strip.scores + key * strip.lanes + strip.lane; }
+INLINE float *strip_at(score_strip strip, int64_t key) {
+    return strip.scores + key * strip.lanes + strip.lane;
+}
 
 /* For the vector that starts at `key`, each lane's entry of an array over keys. */
 INLINE vf per_key(score_strip strip, const float *array, int64_t key) {
@@ -38,17 +40,19 @@ INLINE vf per_key(score_strip strip, const float *array, int64_t key) {
     return v_lookup(v_load(array + key), v_lane() >> __builtin_ctz(strip.lanes));
 }
 
-#define FOR_STRIPS(strip, panel, scores, keys)                                                        \
+#define FOR_STRIPS(strip, panel, scores, keys)                                                           \
     for (score_strip strip = {scores, keys, most(LANES / panel->shape.lanes, 1), panel->shape.lanes, 0}; \
          strip.lane < strip.lanes; strip.lane += LANES)
 #define FOR_KEYS(key, strip) for (int64_t key = 0; key < strip.keys; key += strip.step)
 
 /* q . (code * scale + offset) = (q . code) * scale + sum(q) * offset */
-INLINE void dequantize_scores(score_strip strip, const query_panel *panel, const float *scales, const float *offsets) {
+INLINE void dequantize_scores(score_strip strip, const query_panel *panel, const float *scales,
+                              const float *offsets) {
     vf query_sum = v_load(panel->query_sum + strip.lane);
     FOR_KEYS(key, strip) {
         vf score = v_load(strip_at(strip, key)) * per_key(strip, scales, key);
-        v_store(strip_at(strip, key), offsets ? v_fma(query_sum, per_key(strip, offsets, key), score) : score);
+        v_store(strip_at(strip, key),
+                offsets ? v_fma(query_sum, per_key(strip, offsets, key), score) : score);
     }
 }
 
@@ -111,7 +115,8 @@ INLINE void update_softmax(score_strip strip, query_panel *panel) {
 }
 
 /* weight * (code * scale + offset) = (weight * scale) * code + weight * offset */
-INLINE void dequantize_weights(score_strip strip, query_panel *panel, const float *scales, const float *offsets) {
+INLINE void dequantize_weights(score_strip strip, query_panel *panel, const float *scales,
+                               const float *offsets) {
     vf offset_sum = {0};
     FOR_KEYS(key, strip) {
         vf weight = v_load(strip_at(strip, key));

@@ -179,10 +179,15 @@ __attribute__((constructor)) static void set_up(void) {
     pthread_key_create(&scratch_key, free_scratch);
 }
 
-int ts_run_tasks(ts_task_function *function, const void *context, int64_t count, int threads, ts_trace *trace) {
+int ts_run_tasks(ts_task_function *function, const void *context, int64_t count, int threads,
+                 ts_trace *trace) {
     if (threads > count) threads = (int)count;
-    job work = {.function = function, .context = context, .trace = trace, .count = count,
-                .threads = threads, .joined = 1};
+    job work = {.function = function,
+                .context = context,
+                .trace = trace,
+                .count = count,
+                .threads = threads,
+                .joined = 1};
     /* A caller that finds the pool taken works alone: the cores are already busy. */
     if (threads < 2 || pthread_mutex_trylock(&pool.in_use)) {
         work_on(&work, 0);
