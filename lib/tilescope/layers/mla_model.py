@@ -12,8 +12,6 @@ from tilescope.spec.formats import FORMATS
 from tilescope.spec.mla import MlaLayer
 from tilescope.spec.models import Model
 
-_HALF_SPLIT_FAMILIES = ("minicpm3",)  # the others store their rope columns as adjacent pairs
-
 
 def mla_fields(model: Model) -> dict[str, Any]:
     """The fields of an MlaLayer that a model decides. Its scale has YaRN's factor in it."""
@@ -25,7 +23,7 @@ def mla_fields(model: Model) -> dict[str, Any]:
         "op": "mla", "hidden": model.hidden_size, "heads": kind.heads, "q_lora_rank": widths.q_lora_rank or 0,
         "kv_lora_rank": widths.kv_lora_rank, "nope_dim": widths.nope_dim, "rope_dim": widths.rope_dim,
         "v_head_dim": widths.v_dim, "eps": model.norm_eps, "scale": kind.scale, "window": kind.window,
-        "top_k": kind.top_k, "pairing": "half" if model.family in _HALF_SPLIT_FAMILIES else "deinterleave",
+        "top_k": kind.top_k, "pairing": "deinterleave" if widths.interleaved else "half",
     }  # fmt: skip
 
 

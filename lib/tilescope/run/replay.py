@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.kernels.matmul import matmul
+from tilescope.kernels.matmul_call import PackedCall, PlainCall
 from tilescope.kernels.row_launch import RowCall, record_row_calls
+from tilescope.kernels.weights import PackedWeights
 from tilescope.layers.step import Step
 from tilescope.run.steps import Tensors, inputs_of, operands, run_step
 from tilescope.spec.problem import Matmul
@@ -38,17 +39,23 @@ class Replay:
         outputs = list(result) if isinstance(result, tuple) else [result]
 
         def again() -> None:
-            for call in calls:
-                call.run()
+            for row_call in calls:
+                row_call.run()
 
         if isinstance(step.problem, Matmul):
             x, w = operands(step.problem, inputs)
+            call: PackedCall | PlainCall
+            if isinstance(w, PackedWeights):
+                call = PackedCall(x, w, step.schedule, threads)
+            else:
+                call = PlainCall(x, w, step.schedule, threads)
+            total = result.reshape(step.problem.batch, step.problem.m, -1)
 
             def multiply() -> None:
-                np.copyto(result, matmul(x, w, schedule=step.schedule, threads=threads))
+                np.copyto(total, call.run())
                 again()  # the rounding
 
-            if np.may_share_memory(x, inputs["x"]):
+            if np.may_share_memory(call.source, inputs["x"]) and np.may_share_memory(total, result):
                 return multiply
         elif calls and all(_works_in(call, [*inputs.values(), *outputs]) for call in calls):
             return again

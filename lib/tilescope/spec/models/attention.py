@@ -113,7 +113,15 @@ def _read_latent(keys: Keys) -> Fields | None:
         ("kv_up", heads * (nope + v_dim), rank),
         ("o", hidden, heads * v_dim),
     ]
-    mla = Latent(q_lora_rank=q_rank, kv_lora_rank=rank, nope_dim=nope, rope_dim=rope, v_dim=v_dim)
+    interleaved = keys.flag("rope_interleave", default=keys.raw("model_type") != "minicpm3")
+    mla = Latent(
+        q_lora_rank=q_rank,
+        kv_lora_rank=rank,
+        nope_dim=nope,
+        rope_dim=rope,
+        v_dim=v_dim,
+        interleaved=interleaved,
+    )
     widths = {"head_dim": rank + rope, "v_dim": rank, "mla": mla}
     return {"heads": heads, "kv_heads": 1, **widths, "matmuls": tuple(matmuls)}
 

@@ -32,6 +32,7 @@ class Latent(Value):
     nope_dim: int = knob(..., "Columns of a head's query and key that carry no position", ge=1, le=MAX_WIDTH)
     rope_dim: int = knob(..., "Columns of the rotary key, which all heads share", ge=0, le=MAX_WIDTH)
     v_dim: int = knob(..., "Width of a head's value", ge=1, le=MAX_WIDTH)
+    interleaved: bool = knob(True, "The checkpoint stores rope partners side by side, not half a width apart")
 
 
 class LayerKind(Value):
