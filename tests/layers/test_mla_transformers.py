@@ -67,7 +67,7 @@ def test_float32(torch, deepseek, changes, isa):
 
 
 def test_weights_that_are_not_interleaved(torch, deepseek):
-    assert worst_error(torch, deepseek, {"rope_interleave": False}, dtype="f32", pairing="half") < 1e-5
+    assert worst_error(torch, deepseek, {"rope_interleave": False}, dtype="f32") < 1e-5
 
 
 @pytest.mark.parametrize(
