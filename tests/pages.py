@@ -1,9 +1,12 @@
 """Drives a page's panels with no browser: the same messages in, the same blocks out."""
 
+import itertools
 import json
 import time
 
 from tilescope.app.workbench.bench import Workbench
+
+_batches = map(str, itertools.count())
 
 
 def walk(blocks):
@@ -43,7 +46,9 @@ class Visit:
         panel = next(
             panel for panel in self.panels if any(block["key"] == key for block in self.blocks([panel]))
         )
-        panel._handle_custom_msg({"batch": "1", "events": [{"key": key, "value": value}]}, list(buffers))
+        panel._handle_custom_msg(
+            {"batch": next(_batches), "events": [{"key": key, "value": value}]}, list(buffers)
+        )
         self.bench.handle_events(1)
         if wait:
             self.finish()

@@ -93,10 +93,10 @@ def test_a_distribution_is_drawn_again_for_a_new_batch(visit):
     ("key", "value", "cause"),
     [
         ("tile_kv", "0", "tile_kv is 0"),
-        ("heads", "3", "multiple of kv_heads"),
+        ("kv_heads", "3", "multiple of kv_heads"),
         ("kv_len", "many", "not a whole number"),
         ("block_table", "-7;1", "block_table"),
-        ("block_table", "0,1;2,3", "needs 24 pages"),
+        ("block_table", "0,1;2,3", "needs 20 pages"),
         ("link", "v=1&kv_len=~broken", "cut short"),
         ("hub", "../config.json", "not a Hub name"),
     ],
@@ -142,7 +142,7 @@ def test_a_selected_tile_is_marked_in_the_other_views(visit):
     page = visit()
     page.use("tiles", [5.5, 2.5])
     assert page.words("selection") == "Selected: sequence 1, rows 64–127, keys 64–95"
-    assert page.find("kernel")["marks"] == [[(512 + 64) / 4, 0, 64 / 4, 32]]
+    assert page.find("kernel")["marks"] == [[(256 + 64) / 2, 0, 64 / 2, 32]]
     mark = page.find("timeline")["mark"]
     page.use("tiles", [0, 0])
     page.use("timeline", [0, mark["task"], mark["step"]])

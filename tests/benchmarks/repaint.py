@@ -43,7 +43,9 @@ with contextlib.suppress(KeyboardInterrupt):
 ARM = """(el, finished) => {
   const before = el.textContent;
   window.repainted = new Promise((done) => addEventListener("keydown", (event) => {
-    const look = () => el.textContent !== before && (!finished || el.querySelector(finished))
+    const control = event.composedPath()[0];  // its panel is the last to be drawn
+    const drawn = () => !finished || (el.querySelector(finished) && !control.closest("[aria-busy=true]"));
+    const look = () => el.textContent !== before && drawn()
       ? requestAnimationFrame(() => done(performance.now() - event.timeStamp))
       : requestAnimationFrame(look);
     look();

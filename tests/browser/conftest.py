@@ -1,4 +1,5 @@
 import pytest
+from playwright.sync_api import expect
 
 from servers import CHROMIUM, chromium, running_server
 
@@ -71,8 +72,8 @@ class Browser:
 
 
 @pytest.fixture(scope="session")
-def tab(need_program, need_module):
-    need_module("playwright.sync_api").expect.set_options(timeout=PATIENCE_MS)
+def tab(need_program):
+    expect.set_options(timeout=PATIENCE_MS)
     with chromium(need_program(*CHROMIUM)) as browser, running_server() as (_, address):
         opened = Browser(browser.new_page(viewport={"width": 1440, "height": 900}), address)
         opened.load()

@@ -4,11 +4,10 @@ import re
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 import tilescope as ts
 from tilescope.plan.defaults import available_threads
-
-expect = pytest.importorskip("playwright.sync_api").expect
 
 
 def picture(bench, key):
@@ -88,7 +87,7 @@ def test_the_layer_on_ascend_follows_its_tile_and_cache_mode(bench):
 def test_selection_hover_zoom_and_export(bench):
     canvas = bench["timeline"].locator("canvas")
     box = canvas.bounding_box()
-    on_a_task = {"x": box["width"] * 0.7, "y": 22 + 1.5 * (box["height"] - 24) / 11}
+    on_a_task = {"x": box["width"] * 0.6, "y": 22 + 1.5 * (box["height"] - 24) / 11}
     before = bench["tiles"].get_attribute("data-marks"), bench["kernel"].get_attribute("data-marks")
     canvas.hover(position=on_a_task)
     expect(bench["timeline"].locator(".tooltip")).to_contain_text("simulated")

@@ -38,6 +38,10 @@ _SLIDERS = {
     "swizzle": 32, "stages": 8, "warps": 32,
 }  # fmt: skip
 _SMALLEST_SPLIT = 32
+_EXAMPLES = {
+    "tree": "-1,0,0,1", "clamp": "-30,30", "inactive": "0,3", "head_keep": "64,512",
+    "sparse": "image_tokens:256,block:64, with Causal off",
+}  # fmt: skip
 _LENGTHS_HELP = ". One length, a pasted list, or uniform(a, b), normal(mean, sd) or lognormal(median, sigma)"
 
 
@@ -58,7 +62,14 @@ def field_control(
 ) -> Block:
     """`automatic` is what an open field is filled with. `spelled` replaces the value's own text."""
     label, options = label_of(name), [option for option in choices(field) if option not in without]
-    hint = f"{field.description}{_LENGTHS_HELP * (name in LENGTH_FIELDS)} ({name})"
+    usage = (
+        _LENGTHS_HELP
+        if name in LENGTH_FIELDS
+        else f". For example, {_EXAMPLES[name]}"
+        if name in _EXAMPLES
+        else ""
+    )
+    hint = f"{field.description}{usage} ({name})"
     if isinstance(field.default, bool):
         return toggle(name, label, value, on, hint)
     open_text = "none" if automatic is None else f"auto: {_value_text(automatic)}".removesuffix(": auto")
@@ -77,7 +88,11 @@ def field_control(
         stops, present = _stops(name), automatic if value is None else value
         present = np.mean(present) if isinstance(present, int | tuple) else 0
         position = int(np.abs(np.log1p(stops) - np.log1p(present)).argmin())
-        look |= {"stops": stops, "position": position, "wide": bool(spelled)}
+        look |= {
+            "stops": ["none", *stops[1:]] if name == "window" else stops,
+            "position": position,
+            "wide": bool(spelled),
+        }
         look["placeholder"] = open_text.removeprefix("auto: ")
     return entry(name, label, shown, on, **look)
 

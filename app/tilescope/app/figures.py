@@ -1,6 +1,7 @@
 """The plotly figures. They display in Jupyter as they do in the app."""
 
 from collections.abc import Mapping, Sequence
+from html import escape
 from typing import Any
 
 import numpy as np
@@ -46,12 +47,12 @@ def roofline_figure(roofline: Roofline, times_us: Mapping[str, float]) -> go.Fig
 def sweep_figure(points: Sequence[Point], label: str, machine: str, current: Any) -> go.Figure:
     """Each point's customdata is its place in `points`."""
     everything = [time for point in points for time in (point.predicted_us, point.measured_us)]
-    names = [to_text(point.value) for point in points]
+    names = [_plain(to_text(point.value)) for point in points]
     x_axis = {"title": label, "type": "category", "categoryorder": "array", "categoryarray": names}
     figure = _figure(x_axis | {"range": [-0.5, len(names) - 0.5]}, _log_axis("Time (µs)", everything))
     ordered = all(isinstance(point.value, int) for point in points)
     series = {
-        "simulated": (f"simulated on {machine}", [point.predicted_us for point in points]),
+        "simulated": (f"simulated on {_plain(machine)}", [point.predicted_us for point in points]),
         "measured": ("measured on this CPU", [point.measured_us for point in points]),
     }
     for kind, (name, times) in series.items():
@@ -61,8 +62,8 @@ def sweep_figure(points: Sequence[Point], label: str, machine: str, current: Any
                 marker=_MARKERS[kind], line={"color": colour(kind), "width": 1.5},
                 customdata=list(range(len(points))), hovertemplate="%{x}: %{y:,.4~r} µs",
             )  # fmt: skip
-    if to_text(current) in names:
-        place = names.index(to_text(current))
+    if _plain(to_text(current)) in names:
+        place = names.index(_plain(to_text(current)))
         figure.add_vrect(place - 0.3, place + 0.3, fillcolor=colour("empty"), line_width=0, layer="below")
     return figure
 
@@ -88,6 +89,11 @@ def accuracy_figure(measured_us: Floats, predicted_us: Floats, lines: Sequence[i
     return figure
 
 
+def _plain(words: str) -> str:
+    """plotly reads some HTML tags, links among them."""
+    return escape(words, quote=False)
+
+
 def _log_axis(title: str, values: Any) -> dict[str, Any]:
     """Ticks fall on 1, 2 and 5 while there is room. Values that lie close together get a plain axis."""
     found = [value for value in values if value] or [1]
@@ -105,7 +111,7 @@ def _figure(x_axis: dict[str, Any], y_axis: dict[str, Any]) -> go.Figure:
             "template": "none",
             "xaxis": shared | x_axis,
             "yaxis": shared | y_axis,
-            "margin": {"l": 64, "r": 10, "t": 28, "b": 44},
+            "margin": {"l": 72, "r": 10, "t": 28, "b": 44},
             "showlegend": True,
             "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
             "hoverlabel": {"namelength": -1},

@@ -1,6 +1,5 @@
 """Slow work for a page. All pages share a few worker processes, and each page has one job at a time."""
 
-import json
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -9,7 +8,6 @@ from functools import cache
 from queue import LifoQueue
 from typing import Any, Generic, TypeVar
 
-from tilescope.run import wire
 from tilescope.run.worker import Worker
 
 _Value = TypeVar("_Value")
@@ -94,7 +92,7 @@ class Jobs:
 
     def __init__(self, on_done: Callable[[], None], on_progress: Callable[[], None]) -> None:
         self._on_done, self._on_progress = on_done, on_progress
-        self._known: dict[str, Job[Any]] = {}
+        self._known: dict[Job[Any], object] = {}  # what each was asked
         self._asked: list[Job[Any]] = []
         self._started: Job[Any] | None = None
         self._slow: set[Any] = set()  # functions whose last job outlasted our patience
@@ -105,9 +103,10 @@ class Jobs:
 
     def ask(self, function: Callable[..., _Value], /, *arguments: Any, **options: Any) -> Job[_Value]:
         """Jobs run in the order in which they are asked for."""
-        key = json.dumps([wire.name_of(function), wire.encode([arguments, options])])
-        job = self._known.pop(key) if key in self._known else self._new(function, arguments, options)
-        self._known[key] = job  # at the end, so that it is forgotten last
+        request = function, arguments, options
+        job = next((job for job, known in self._known.items() if known == request), None)
+        job = job or self._new(function, arguments, options)
+        self._known[job] = self._known.pop(job, request)  # at the end, so that it is forgotten last
         if len(self._known) > _REMEMBERED:
             del self._known[next(iter(self._known))]
         if job.pending and not job.turn and self.running not in self._asked:
@@ -128,11 +127,11 @@ class Jobs:
     def stop(self) -> None:
         """Also the jobs that wait behind the running one. They stay stopped until `retry`."""
         self._halt()
-        for job in self._known.values():
+        for job in self._known:
             job.stopped |= job.pending
 
     def retry(self) -> None:
-        self._known = {key: job for key, job in self._known.items() if not (job.error or job.stopped)}
+        self._known = {job: known for job, known in self._known.items() if not (job.error or job.stopped)}
 
     def _new(self, function: Callable[..., _Value], arguments: Any, options: Any) -> Job[_Value]:
         def report(stage: str, share: float) -> None:
@@ -157,4 +156,4 @@ class Jobs:
     def _drop_running(self) -> None:
         if job := self.running:
             self._halt()
-            self._known = {key: other for key, other in self._known.items() if other is not job}
+            self._known.pop(job, None)

@@ -70,7 +70,7 @@ class Panel(anywidget.AnyWidget):
     def __init__(self, blocks: Sequence[Block] = (), role: str = "") -> None:
         super().__init__()
         self.dispatch: Callable[[Callable[[], None], bool], None] = self._run_now
-        self._role, self._handled = role, ""
+        self._role, self._received, self._handled = role, "", ""
         self._blocks: Sequence[Block] = ()
         self._handlers: dict[str, Block] = {}
         self._folder: tempfile.TemporaryDirectory[str] | None = None
@@ -118,6 +118,9 @@ class Panel(anywidget.AnyWidget):
         if message.get("need") == "plotly":  # from the installed package, so that no page asks a CDN
             self.send({"plotly": True}, [(files("plotly") / "package_data" / "plotly.min.js").read_bytes()])
             return
+        if message["batch"] == self._received:  # sent again, because the answer was slow
+            return
+        self._received = message["batch"]
         for event in message["events"]:
             self.dispatch(partial(self._handle, event, buffers), True)
         self.dispatch(partial(setattr, self, "_handled", str(message["batch"])), False)

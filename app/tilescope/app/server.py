@@ -66,8 +66,8 @@ class _Server(uvicorn.Server):
             await manager.shutdown()
 
 
-def _adopt(page: Any) -> Any:
+def _adopt(app: Any) -> Any:
     """marimo shows a page's own app only to a middleware."""
-    page.state.config_manager = page.state.config_manager.with_overrides({"display": {"theme": "system"}})
-    _session_managers.append(page.state.session_manager)
-    return page
+    app.state.config_manager = app.state.config_manager.with_overrides({"display": {"theme": "system"}})
+    _session_managers.append(app.state.session_manager)
+    return app

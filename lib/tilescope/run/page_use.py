@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tilescope.plan.tiling import Ints, ceil_div
 from tilescope.run.pages import PageMap
 
-_TABLE_ROWS, _TABLE_COLUMNS = 8, 24
+_TABLE_ROWS = 8
 _POOL_CELLS = 1024
 _MOST_LOOKED_UP = 1 << 18
 
@@ -46,10 +46,10 @@ def filled_rows(pages: PageMap, sequence: Ints | int, page: Ints | int) -> Ints:
     return np.asarray(np.clip(pages.problem.kv_lens[sequence] - page * size, 0, size))
 
 
-def table_window(pages: PageMap, sequence: int, token: int, loaded: range) -> TableWindow:
+def table_window(pages: PageMap, sequence: int, token: int, loaded: range, width: int = 24) -> TableWindow:
     size = pages.problem.page_size
     sequences = _around(sequence, _TABLE_ROWS, pages.problem.batch)
-    logical = _around(token // size, _TABLE_COLUMNS, max(1, int(pages.logical_pages[sequences].max())))
+    logical = _around(token // size, width, max(1, int(pages.logical_pages[sequences].max())))
     physical, own = pages.lookup(sequences[:, None], logical), sequences[:, None] == sequence
     in_tile = own & (logical * size < loaded.stop) & (loaded.start < (logical + 1) * size)
     use = np.select([physical < 0, in_tile, own], [Page.NONE, Page.LOADED, Page.OWN], Page.OTHER)

@@ -1,6 +1,7 @@
 // Talks to panel.py. One batch of events is on its way at a time; a newer value replaces a waiting one.
 
 const PIECE_BYTES = 4 << 20;
+const REPEAT_MS = 10_000; // a batch is lost if the connection drops; the server takes each only once
 const ARRAY_TYPES = {
   uint8: Uint8Array, bool: Uint8Array, int16: Int16Array, int32: Int32Array, float32: Float32Array, float64: Float64Array,
 };
@@ -15,14 +16,17 @@ function download(name, content) {
 
 export function openChannel(model, onBusy) {
   const name = Math.random().toString(36).slice(2);
-  let waiting = [], sent = [], batches = 0, plotlyArrived;
+  let waiting = [], sent = [], batches = 0, repeating, plotlyArrived;
 
   const flush = () => {
     if (!sent.length && waiting.length) {
       // A batch has one set of buffers, so it ends at the first piece of a file.
       sent = waiting.splice(0, waiting.findIndex((event) => event.buffer) + 1 || waiting.length);
       const events = sent.map(({ key, value }) => ({ key, value }));
-      model.send({ batch: `${name}-${++batches}`, events }, undefined, sent.flatMap((event) => event.buffer ?? []));
+      const [batch, buffers] = [`${name}-${++batches}`, sent.flatMap((event) => event.buffer ?? [])];
+      const post = () => model.send({ batch, events }, undefined, buffers);
+      post();
+      repeating = setInterval(post, REPEAT_MS);
     }
     onBusy(sent.length > 0);
   };
@@ -40,10 +44,14 @@ export function openChannel(model, onBusy) {
 
   return {
     send,
+    close: () => clearInterval(repeating),
     waiting: (key) => [...sent, ...waiting].some((event) => event.key === key),
     // Called when the server has drawn.
     settle() {
-      if (model.get("answered") === `${name}-${batches}`) for (const event of sent.splice(0)) event.done();
+      if (model.get("answered") === `${name}-${batches}`) {
+        clearInterval(repeating);
+        for (const event of sent.splice(0)) event.done();
+      }
       flush();
     },
     async upload(key, file, limit) {

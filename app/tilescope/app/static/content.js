@@ -5,6 +5,7 @@ renderers.box = (context) => {
   const el = make("div");
   const children = childList(el, context);
   const update = (block) => {
+    if (block.opensView && !el.className) el.getRootNode().host?.closest(".ts-view")?.scrollTo(0, 0);
     el.className = block.style;
     if (block.style === "message") el.role = "alert";
     if (block.state) el.dataset.state = block.state;

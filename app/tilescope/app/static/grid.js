@@ -6,11 +6,12 @@
 //   rowLines, columnLines   borders, in cells
 //   marks      [row, column, rows, columns] of each selected rectangle, in cells
 //   rowHeight  the tallest that a row is drawn
-import { blankPen, number, outline, palette, ticks, tooltip, watch } from "./canvas.js";
+import { blankPen, isDark, number, outline, palette, ticks, tooltip, watch } from "./canvas.js";
 import { make, renderers, swatch, whenChanged } from "./dom.js";
 
 const RAMPS = {
   error: ["#fdf3dc", "#f9c58d", "#ee8469", "#c2437a", "#6f1f77"],
+  darkError: ["#2b2140", "#6f2a7d", "#c2437a", "#f08d68", "#fdf0c8"],
   value: ["#00224e", "#434e6c", "#7d7c78", "#bcae6c", "#fee838"],
 };
 const SHADES = 64;
@@ -26,12 +27,12 @@ function shades(ramp) {
 }
 
 // From a cell's value to its colour, or to nothing.
-function colourer(block, colours) {
+function colourer(block, colours, ramp) {
   if (block.kinds) {
     const byCode = Object.fromEntries(block.kinds.map(([code, , name]) => [code, colours[name]]));
     return (code) => byCode[code];
   }
-  const { ramp, log } = block.scale;
+  const { log } = block.scale;
   const table = shades(ramp);
   const [low, high] = [block.scale.low, block.scale.high].map((end) => (log ? Math.log(end) : end));
   return (value) => {
@@ -41,12 +42,12 @@ function colourer(block, colours) {
   };
 }
 
-function gridLegend(block, values) {
+function gridLegend(block, values, stops) {
   const item = (mark, text) => make("span", "", mark, text);
   const items = (block.kinds ?? []).map(([, text, name]) => item(swatch(name), text));
   if (block.scale) {
     const ramp = make("i", "ramp");
-    ramp.style.background = `linear-gradient(90deg, ${RAMPS[block.scale.ramp]})`;
+    ramp.style.background = `linear-gradient(90deg, ${RAMPS[stops]})`;
     items.push(make("span", "", `${block.scale.label}  ${number(block.scale.low)}`, ramp, number(block.scale.high)));
     if (values.some((value) => Number.isNaN(value) || value === -Infinity)) items.push(item(swatch("empty"), block.scale.blank));
   }
@@ -135,13 +136,14 @@ function paintDetails(pen, colours, area, block, data, colourOf) {
       pen.fillText(label, x + cellWidth / 2 - 1, y + cellHeight / 2);
     });
   }
-  pen.fillStyle = colours.card;
-  if (data.rowLines?.length < area.height / 4) {
-    for (const at of data.rowLines) if (at) pen.fillRect(area.x, Math.round(area.y + at * cellHeight) - 1, area.width, 1.5);
+  Object.assign(pen, { fillStyle: colours.ink, globalAlpha: 0.55 });
+  if (data.rowLines?.length < area.height / 5) {
+    for (const at of data.rowLines) if (at) pen.fillRect(area.x, Math.round(area.y + at * cellHeight) - 1, area.width, 1);
   }
-  if (data.columnLines?.length < area.width / 4) {
-    for (const at of data.columnLines) if (at) pen.fillRect(Math.round(area.x + at * cellWidth) - 1, area.y, 1.5, area.height);
+  if (data.columnLines?.length < area.width / 5) {
+    for (const at of data.columnLines) if (at) pen.fillRect(Math.round(area.x + at * cellWidth) - 1, area.y, 1, area.height);
   }
+  pen.globalAlpha = 1;
   for (const [row, column, high, wide] of block.marks ?? []) {
     outline(pen, colours, area.x + column * cellWidth - 1, area.y + row * cellHeight - 1, wide * cellWidth, high * cellHeight);
   }
@@ -162,7 +164,10 @@ renderers.grid = (context) => {
     const side = block.y.label ? axisLabels(block.y, rows, height, 14) : [];
     const x = Math.max(0, ...side.map(([, text]) => pen.measureText(text).width + 6)) + (side.length && !block.y.names.length ? 20 : 4);
     area = { x, y: 5, width: Math.min(el.clientWidth - x - 4, columns * (block.columnWidth ?? 1000)), height };
-    const colourOf = colourer(block, colours);
+    const ramp = block.scale?.ramp === "error" && isDark(el) ? "darkError" : block.scale?.ramp;
+    const colourOf = colourer(block, colours, ramp);
+    legend.replaceChildren(...gridLegend(block, data.values, ramp));
+    Object.assign(canvas, { role: "img", ariaLabel: `${block.key}: ${legend.textContent}` });
     paintCells(pen, area, block, data.values, colourOf);
     paintDetails(pen, colours, area, block, data, colourOf);
 
@@ -210,8 +215,6 @@ renderers.grid = (context) => {
   const update = whenChanged((next) => {
     block = next;
     data = context.unpack(block);
-    legend.replaceChildren(...gridLegend(block, data.values));
-    Object.assign(canvas, { role: "img", ariaLabel: `${block.key}: ${legend.textContent}` });
     el.dataset.shape = block.shape;
     el.dataset.marks = JSON.stringify(block.marks ?? []);
     draw();

@@ -23,7 +23,10 @@ function render({ model, el }) {
   };
   for (const trait of ["tree", "answered"]) model.on(`change:${trait}`, drawSoon);
   draw();
-  return children.dispose;
+  return () => {
+    channel.close();
+    children.dispose();
+  };
 }
 
 export default { render };

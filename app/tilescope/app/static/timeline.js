@@ -26,8 +26,10 @@ renderers.timeline = (context) => {
   const scroller = make("div", "scroller", extent);
   const zoomButton = (label, title, onclick) => Object.assign(make("button", "button", label), { title, onclick });
   const more = make("span", "muted");
+  const detail = zoomButton("First steps", "Zoom to the part in which the pipes are drawn", () => show(0, (1.1 * block.detail) / block.span));
   const zoomTools = make("span", "zoom",
     more,
+    detail,
     zoomButton("−", "Zoom out", () => zoom(2, 0.5)),
     zoomButton("+", "Zoom in. Or hold Ctrl and scroll; drag to pan", () => zoom(0.5, 0.5)),
     zoomButton("Fit", "Show all of it", () => show(0, 1)),
@@ -208,6 +210,7 @@ renderers.timeline = (context) => {
     const items = block.legend.map(([text, colour]) => make("span", "", swatch(colour), text));
     if (data.critical.includes(1)) items.push(make("span", "", make("i", "swatch underline"), "critical path"));
     legend.replaceChildren(...items);
+    detail.hidden = !block.detail;
     Object.assign(canvas, { role: "img", ariaLabel: `${block.clock} timeline of ${timeText(block.span)}` });
     Object.assign(el.dataset, { slices: data.start.length, span: block.span });
     draw();

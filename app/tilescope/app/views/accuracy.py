@@ -84,7 +84,7 @@ def _table_card(scene: Scene) -> Block:
     figures = box(
         "stats",
         stat("Mean error", f"{percentage_error(predicted[rows], measured[rows]):.1f}%", key="table_error"),
-        stat("Median simulated ÷ measured", f"{np.median(ratios):.2f}"),
+        stat("Median ratio", f"{np.median(ratios):.2f}", hint="Simulated over measured"),
         stat("Rows compared", f"{len(rows):,} of {len(timings):,}"),
     )
     figure = accuracy_figure(measured[rows], predicted[rows], [timings.table.lines[row] for row in rows])

@@ -4,9 +4,9 @@ from typing import Any
 
 from tilescope.app.blocks import Block, bar, card, cell, columns, placeholder, table, text
 from tilescope.app.controls import label_of
+from tilescope.app.lanes import timeline_block
 from tilescope.app.scene import Scene
 from tilescope.app.views.summary import bound_text
-from tilescope.app.views.timeline import timeline_block
 from tilescope.app.wording import error_text, machine_text, micro, time_text
 from tilescope.run.execution import Execution
 from tilescope.sim import compare
@@ -92,7 +92,9 @@ def _timelines_card(pinned: Scene, scene: Scene) -> Block | None:
     if pinned.simulation is None or scene.simulation is None:
         return None
     drawn = {"pinned": pinned.simulation.timeline, "present": scene.simulation.timeline}
-    blocks = [timeline_block(f"{name}_timeline", each, _HEIGHT) for name, each in drawn.items()]
-    for name, block in zip(drawn, blocks, strict=True):
-        block.fields.update(span=max(each.end_us for each in drawn.values()), clock=f"{name}, simulated")
+    span = max(each.end_us for each in drawn.values())
+    blocks = [
+        timeline_block(f"{name}_timeline", each, 200, span=span, clock=f"{name}, simulated")
+        for name, each in drawn.items()
+    ]
     return card("Both timelines", "On the same scale.", *blocks)

@@ -1,22 +1,22 @@
-"""The cache's pages, the bytes that the selected tile loads, and how full the on-chip buffers are."""
+"""The cache's pages, and the bytes that the selected tile loads."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tilescope.app.blocks import Block, axis, bar, box, button, card, cell, columns, grid, stat, table, text
+from tilescope.app.blocks import Block, axis, box, card, cell, columns, grid, stat, table, text
 from tilescope.app.controls import index_control
 from tilescope.app.scene import Part
-from tilescope.app.wording import bytes_text, counted, machine_text, sentence, share_text
+from tilescope.app.views.buffers import buffers_card, operands_card
+from tilescope.app.wording import bytes_text, counted, share_text
 from tilescope.plan.tile_map import Tile
 from tilescope.plan.tiling import Ints
 from tilescope.plan.touched import Address, Byte, address_of, byte_map, load_of
 from tilescope.run.page_use import Page, filled_rows, pool_use, slots_of, table_window
 from tilescope.run.pages import PageMap
-from tilescope.spec.attention import Attention
 from tilescope.spec.layouts import PlaneLayout
+from tilescope.spec.problem import Attention, Matmul
 
 _PAGES = {
     Page.LOADED: ("read by the selected tile", "load"),
@@ -32,11 +32,14 @@ _BYTES = {
     Byte.EMPTY: ("empty slots", "empty"),
 }
 _PLANES = {"k": "keys", "v": "values", "latent": "latent", "rope": "rope"}
+_TABLE_DIGITS = 72
 _POOL_COLUMNS = 16, 64  # fewest and most
 
 
 def memory(part: Part) -> list[Block | None]:
     problem, tile, experiment = part.problem, part.tile, part.experiment
+    if isinstance(problem, Matmul) and tile:
+        return [operands_card(part, problem, tile), buffers_card(part)]
     if not isinstance(problem, Attention) or tile is None:
         return [buffers_card(part)]
     pages = PageMap(problem.as_stored(), experiment.seed, experiment.block_table)
@@ -46,35 +49,6 @@ def memory(part: Part) -> list[Block | None]:
     loaded = loaded[loaded >= 0]
     maps = columns(_table_card(part, pages, tile, tokens), _pool_card(pages, tile, loaded), widths=[5, 3])
     return [_figures(pages), maps, _element_card(part, pages, tile, loaded), buffers_card(part)]
-
-
-def buffers_card(part: Part) -> Block:
-    report = part.buffers
-    rows = [
-        [
-            fill.buffer,
-            cell(fill.holds, wrap=True),
-            bar(fill.share, "bad" if fill.excess else "load", share_text(fill.share)),
-            f"{bytes_text(fill.used)} of {bytes_text(fill.capacity)}",
-            cell(
-                f"{bytes_text(fill.excess)} over" if fill.excess else "fits",
-                "bad" if fill.excess else "muted",
-            ),
-        ]
-        for fill in report.fills
-    ]
-    use_nearest = button(
-        "nearest", "Use that tile", partial(part.change_schedule, **report.changes), style="primary"
-    )
-    return card(
-        "On-chip buffers",
-        f"What one tile asks of a core of {machine_text(part.machine)}.",
-        table("buffers", ["Buffer", "Holds", "Fill", "Size", ""], rows, align="lllrr"),
-        None
-        if report.legal
-        else box("sentence", text(report.message, "bad"), use_nearest if report.nearest else None),
-        *(text(sentence(warning), "muted") for warning in report.warnings),
-    )
 
 
 def _figures(pages: PageMap) -> Block:
@@ -98,7 +72,8 @@ def _figures(pages: PageMap) -> Block:
 
 def _table_card(part: Part, pages: PageMap, tile: Tile, tokens: range) -> Block:
     place, size = tile.place, pages.problem.page_size
-    window = table_window(pages, place.batch, place.inner, tokens)
+    width = min(24, _TABLE_DIGITS // (len(str(pages.pool_pages)) + 1))  # so that every number fits its cell
+    window = table_window(pages, place.batch, place.inner, tokens, width)
     first_sequence, first_page = int(window.sequences[0]), int(window.logical[0])
 
     def select(at: Any) -> None:
@@ -107,7 +82,7 @@ def _table_card(part: Part, pages: PageMap, tile: Tile, tokens: range) -> Block:
 
     caption = "Each sequence's pages, in order. The number is the physical page."
     if len(window.sequences) < pages.problem.batch or len(window.logical) < pages.logical_pages.max():
-        caption += " The part around the selected tile is drawn."
+        caption += " Only a part is drawn."
     names = [(at + 0.5, f"sequence {number}") for at, number in enumerate(window.sequences)]
     picture = grid(
         "block_table_map", window.use, axis("logical page", start=first_page),

@@ -23,7 +23,7 @@ def summary(scene: Scene) -> Block:
     if run.value:
         state = "correct" if run.value.verdict.ok else "wrong"
     stats = box("stats", _verdict(scene), _measured(scene), _simulated(scene), _bound(scene))
-    return box("summary", stats, _run_trouble(scene), _explanation(scene), key="result", state=state)
+    return box("summary", stats, _explanation(scene), _run_note(scene), key="result", state=state)
 
 
 def bound_text(bound: str) -> str:
@@ -42,7 +42,7 @@ def _verdict(scene: Scene) -> Block:
     verdict, sample = run.value.verdict, run.value.sample
     note = f"kernel error {error_text(verdict.kernel_error)}, storage {error_text(verdict.storage_error)}"
     if sample or verdict.checked_rows < verdict.rows:
-        note = f"on {sample or f'{verdict.checked_rows:,} of {verdict.rows:,} rows'}"
+        note = "on a sample" if sample else f"on {verdict.checked_rows:,} of {verdict.rows:,} rows"
     value = "✓ Correct" if verdict.ok else "✗ Wrong"
     return stat(label, value, note, "good" if verdict.ok else "bad", "verdict", f"{verdict.summary}; {note}")
 
@@ -82,15 +82,19 @@ def _bound(scene: Scene) -> Block:
     return stat("Bound by", bound_text(simulation.bound), note, "", "bound")
 
 
-def _run_trouble(scene: Scene) -> Block | None:
+def _run_note(scene: Scene) -> Block | None:
     run = scene.run
     if run.error or run.stopped:
-        again = button("retry", "Run again", scene.desk.jobs.retry)
-        return box(
-            "sentence", text(sentence(run.status), "bad" if run.error else "muted"), again, key="trouble"
+        words = (
+            run.status.replace(tensors, "your file") if (tensors := scene.experiment.tensors) else run.status
         )
+        again = button("retry", "Run again", scene.desk.jobs.retry)
+        return box("sentence", text(sentence(words), "bad" if run.error else "muted"), again, key="trouble")
     if run.value and not run.value.verdict.ok:
         return box("sentence", text(sentence(run.value.verdict.summary), "bad"), key="trouble")
+    if run.value and run.value.sample:
+        words = f"Too large to run here, so it was checked on {run.value.sample}. It is simulated in full."
+        return box("sentence", text(words, "muted"), key="sample")
     return None
 
 
@@ -100,7 +104,7 @@ def _explanation(scene: Scene) -> Block:
         nearest = button(
             "apply", "Use that tile", partial(part.change_schedule, **part.nearest_fit), style="primary"
         )
-        words = text(sentence(part.refusal), "bad", "explanation")
+        words = text(sentence(part.refusal).replace("this tile", "This tile", 1), "bad", "explanation")
         return box("sentence", words, nearest if part.nearest_fit else None, key="why")
     offers = [
         button("apply", "Apply", partial(_apply, part, best), "Make this change", "primary")

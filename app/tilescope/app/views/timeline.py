@@ -1,28 +1,20 @@
 """The simulated pipes, the kernel's measured threads, and where the time goes."""
 
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from tilescope.app.blocks import Block, bar, button, card, cell, columns, placeholder, table, text
+from tilescope.app.lanes import timeline_block, trace_block
 from tilescope.app.panel import Download
 from tilescope.app.scene import Part, Scene, plan_followed
 from tilescope.app.views.picker import part_picker
 from tilescope.app.wording import machine_text, sentence, share_text, time_text
 from tilescope.plan.attention import AttentionPlan
 from tilescope.plan.tile_map import find_task, locate, place_of_task
-from tilescope.run.execution import Execution
 from tilescope.run.result import Result
-from tilescope.sim import Simulation, Timeline
+from tilescope.sim import Simulation
 from tilescope.sim.breakdown import PARTS
 from tilescope.sim.idle import idle_reasons
-from tilescope.sim.timeline import KINDS, MAX_SLICES, NONE, SLICE
-
-_ROLES = {
-    "task": "task", "load": "load", "feed": "feed operands", "matrix": "matrix maths",
-    "vector": "vector maths", "store": "store", "overhead": "overhead",
-}  # fmt: skip
+from tilescope.sim.timeline import MAX_SLICES
 
 
 def timeline(scene: Scene) -> list[Block | None]:
@@ -57,7 +49,15 @@ def simulated_card(scene: Scene, height: int, detailed: bool = False, alone: boo
             desk.select(place_of_task(owner.plan, owner.tasks[task], step))
 
     mark = _mark(part, parts.index(part))
-    picture = timeline_block("timeline", drawn, height, lanes == "tasks", focus == "critical", mark, select)
+    picture = timeline_block(
+        "timeline",
+        drawn,
+        height,
+        tasks_only=lanes == "tasks",
+        only_critical=focus == "critical",
+        mark=mark,
+        on=select,
+    )
     caption = (
         "A lane for each pipe of each core. Point at a gap to see why it is idle; click to select a tile."
     )
@@ -69,55 +69,6 @@ def simulated_card(scene: Scene, height: int, detailed: bool = False, alone: boo
     return card(
         title, caption, picture, notes, tools=[lanes_control, focus_control, export if detailed else None]
     )
-
-
-def timeline_block(
-    key: str,
-    drawn: Timeline,
-    height: int,
-    tasks_only: bool = False,
-    only_critical: bool = False,
-    mark: dict[str, int] | None = None,
-    on: Callable[[Any], None] | None = None,
-) -> Block:
-    """`on` gets the [operation, task, step] of the slice that was clicked, and `mark` names the same."""
-    kept = np.array([not tasks_only or lane.pipe in ("tasks", "chip") for lane in drawn.lanes])
-    if only_critical:  # it may run through any core
-        cores = np.array([lane.core for lane in drawn.lanes])
-        kept &= np.isin(cores, cores[drawn.lane[drawn.critical]])
-    slices = drawn.slices[kept[drawn.lane]]
-    slices["lane"] = (kept.cumsum() - 1)[slices["lane"]]
-    lanes = [
-        ("chip", "")
-        if lane.core == NONE
-        else (f"core {lane.core}{f'.{lane.slot}' * (lane.slot > 0)}", lane.pipe)
-        for lane, keep in zip(drawn.lanes, kept, strict=True)
-        if keep
-    ]
-    fields = _packed(slices, len(lanes)) | {
-        "lanes": [(core, "") for core, _ in lanes] if tasks_only else lanes,
-        "clock": "simulated", "span": drawn.end_us, "height": height, "thinnest": 2 if tasks_only else 15,
-        "reasons": drawn.reasons, "onlyCritical": only_critical, "mark": mark,
-        "operations": drawn.operations if len(drawn.operations) > 1 else [],
-    }  # fmt: skip
-    return Block("timeline", key, fields, on)
-
-
-def _packed(slices: Any, lanes: int) -> dict[str, Any]:
-    slices = slices[np.lexsort((slices["start_us"], slices["lane"]))]
-    kinds = [(words, "partial" if name == "more" else role) for name, (words, role) in KINDS.items()]
-    present = {kinds[kind][1] for kind in np.unique(slices["kind"])}
-    return {
-        "laneStarts": np.searchsorted(slices["lane"], np.arange(lanes + 1)).astype(np.int32),
-        "start": slices["start_us"],
-        "duration": slices["duration_us"].astype(np.float32),
-        "step": slices["kv_tile"],
-        **{name: slices[name] for name in ("kind", "critical", "task", "wait", "operation")},
-        "kinds": kinds,
-        "legend": [
-            (words, role) for role, words in (_ROLES | {"partial": "more tasks"}).items() if role in present
-        ],
-    }
 
 
 def _mark(part: Part, operation: int) -> dict[str, int] | None:
@@ -146,31 +97,14 @@ def _measured_card(part: Part) -> Block:
     caption += f" On a sample: {done.sample}." * bool(done.sample)
     if len(done.trace.tasks) > MAX_SLICES:
         caption += f" The first {MAX_SLICES:,} of {len(done.trace.tasks):,} tasks are drawn."
-    return card(title, caption, _trace_block(part, done))
-
-
-def _trace_block(part: Part, done: Execution) -> Block:
-    trace, plan = done.trace, plan_followed(done)
-    slices = np.zeros(min(len(trace.tasks), MAX_SLICES), SLICE)
-    threads, slices["lane"] = np.unique(trace.thread[:MAX_SLICES], return_inverse=True)
-    slices["start_us"], slices["duration_us"] = (
-        trace.start_us[:MAX_SLICES],
-        (trace.end_us - trace.start_us)[:MAX_SLICES],
-    )
-    slices["kind"], slices["task"] = list(KINDS).index("task"), np.arange(len(slices))
-    slices["kv_tile"] = slices["wait"] = NONE
-    tile = None if done.sample else locate(plan, part.desk.place)
-    task = find_task(trace.tasks, tile) if tile else None
-    fields = _packed(slices, len(threads)) | {
-        "lanes": [(f"thread {thread}", "") for thread in threads],
-        "clock": "measured", "span": float(trace.end_us.max(initial=1e-3)), "height": 200, "thinnest": 4,
-        "reasons": [], "operations": [], "mark": None if task is None else {"operation": 0, "task": task},
-    }  # fmt: skip
+    plan = plan_followed(done)
 
     def select(picked: Any) -> None:
-        part.desk.select(place_of_task(plan, trace.tasks[int(picked[1])]))
+        part.desk.select(place_of_task(plan, done.trace.tasks[int(picked[1])]))
 
-    return Block("timeline", "trace", fields, None if done.sample else select)
+    tile = None if done.sample else locate(plan, part.desk.place)
+    task = find_task(done.trace.tasks, tile) if tile else None
+    return card(title, caption, trace_block("trace", done.trace, task, None if done.sample else select))
 
 
 def _parts_card(simulation: Simulation) -> Block:

@@ -66,7 +66,9 @@ class Workbench(LivePage):
     def __init__(self, link: str = "") -> None:
         super().__init__()
         self.editor = Editor()
-        self.desk = Desk(self.jobs, self.editor.change, self.editor.start_from, Place(row=128, inner=160))
+        self.desk = Desk(
+            self.jobs, self.editor.change, self.editor.start_from, Place(row=128, column=5, inner=163)
+        )
         self._scene: Scene | None = None
         self._pinned: Scene | None = None
         self._pinned_run: Execution | None = None
@@ -125,7 +127,7 @@ class Workbench(LivePage):
 
     def _draw_view(self) -> list[Block | None]:
         view, tabs = self._views()
-        return [box("stack", *view(self.scene), key=f"view_{tabs.fields['value']}")]
+        return [box("stack", *view(self.scene), key=f"view_{tabs.fields['value']}", opensView=True)]
 
     def _draw_toolbar(self) -> list[Block | None]:
         editor = self.editor

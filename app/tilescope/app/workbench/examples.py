@@ -9,9 +9,10 @@ from tilescope.spec.experiment import Experiment
 
 EXAMPLES: dict[str, dict[str, Any]] = {
     "A small prefill": {
-        "kv_len": (384, 250),
+        "kv_len": (320, 202),
         "q_len": 128,
-        "heads": 4,
+        "heads": 2,
+        "kv_heads": 1,
         "head_dim": 32,
         "tile_q": 64,
         "tile_kv": 32,

@@ -151,7 +151,7 @@ class Sidebar:
             return []
         name, part = editor.present_part()
         labels = ({} if name else {"": "custom shape"}) | {model: model for model in models}
-        hint = "Sets the heads, widths and mask. Your own config.json goes under Your own files"
+        hint = "Sets the heads, widths and mask"
         controls: list[Block | None] = [choice("model", "Model", labels, name, editor.use_model, hint=hint)]
         if name and len(parts := editor.parts(name)) > 1:
             if self._op == "attention":
@@ -164,7 +164,8 @@ class Sidebar:
             controls.append(
                 choice("layer", label, kinds, part, lambda chosen: editor.use_model(name, chosen))
             )
-        return controls
+        own = upload("config", "Load a config.json…", ".json", MAX_CONFIG_BYTES, editor.upload_config)
+        return [*controls, box("indented", own, key="own_model")]
 
     def _machine(self) -> Block:
         editor, machine = self._editor, self._experiment.machine
@@ -190,7 +191,6 @@ class Sidebar:
         tensors_hint = "q, k and v, or x and w. Their shapes set the problem"
         hub_hint = "Downloads its config.json from the Hugging Face Hub"
         return [
-            upload("config", "A model's config.json…", ".json", MAX_CONFIG_BYTES, editor.upload_config),
             upload(
                 "tensors_file",
                 "Tensors, .npz or .safetensors…",
