@@ -30,8 +30,11 @@ _MODULES = {
     "run.result": ["run_experiment"],
     "tune.session": ["tune_experiment"],
     "run.sweep": ["sweep"],
+    "run.diagnosis.functions": ["diagnose"],
+    "run.diagnosis.files": ["read_probes", "write_probes"],
     "run.cache_modes": ["compare_cache_modes"],
     "run.compression": ["collapse_tokens", "keep_last_tokens"],
+    "serving.sampling": ["sample"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -36,7 +36,10 @@ _register("sessions", "List the tuning sessions.")
 _register("predict", "Add the simulated time to each row of a table.")
 _register("calibrate", "Fit a machine file to timings, or to this CPU.")
 _register("model", "Show a model's layer kinds and KV cache size.")
+_register("diagnose", "Name the fault in your own attention kernel.")
+_register("lessons", "List, edit and export the lessons of the course.")
 _register("replay", "Simulate serving a trace of requests.")
+_register("generate", "Run a real model on the kernels.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

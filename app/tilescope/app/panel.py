@@ -20,7 +20,19 @@ from tilescope.app.theme import COLOURS, css_variables
 from tilescope.spec.errors import InputError
 
 STATIC = Path(__file__).with_name("static")
-_SCRIPTS = ("dom", "canvas", "controls", "content", "grid", "timeline", "plot", "graph", "channel", "panel")
+_SCRIPTS = (
+    "dom",
+    "canvas",
+    "controls",
+    "content",
+    "grid",
+    "timeline",
+    "plot",
+    "graph",
+    "learn",
+    "channel",
+    "panel",
+)
 
 
 def _bundle() -> str:
@@ -61,7 +73,7 @@ class Panel(anywidget.AnyWidget):
 
     _esm = _bundle()
     _css = f".panel {{{css_variables()}}}\n" + "\n".join(
-        (STATIC / f"{name}.css").read_text(encoding="utf-8") for name in ("panel", "controls")
+        (STATIC / f"{name}.css").read_text(encoding="utf-8") for name in ("panel", "controls", "learn")
     )
     tree = traitlets.Unicode("[]").tag(sync=True)
     arrays = traitlets.Dict().tag(sync=True)  # bytes by digest, so they are sent only when one changes

@@ -1,0 +1,1 @@
+"""The museum: each module here lists its EXHIBITS."""

@@ -1,0 +1,44 @@
+"""Reads quoted functions from the source, so that a lesson cannot drift from the code."""
+
+import inspect
+import re
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from tilescope.app.blocks import Block
+from tilescope.spec.errors import InputError
+
+
+def shipped(name: str) -> Path:
+    """A top-level folder: beside this package in an installed wheel, or at the top of a checkout."""
+    here = Path(__file__).resolve()
+    installed = here.parents[2] / name
+    return installed if installed.is_dir() else here.parents[4] / name
+
+
+def code(text: str, caption: str = "") -> Block:
+    return Block("code", "", {"text": textwrap.dedent(text).strip("\n").rstrip(), "caption": caption})
+
+
+def quoted(source: Any) -> Block:
+    """`source` is a Python function, or a C one as "file.c:name"."""
+    if isinstance(source, str):
+        file, _, name = source.partition(":")
+        return code(c_function(file, name), f"kernels_c/{file}")
+    text = re.sub(r"^@app\.function.*\n", "", inspect.getsource(source))
+    is_ours = source.__module__.startswith("tilescope.")
+    return code(text, f"{source.__module__}: {source.__qualname__}" * is_ours)
+
+
+def c_function(file: str, name: str) -> str:
+    """Its definition, with the comment above it, however it is formatted."""
+    text = (shipped("kernels_c") / file).read_text(encoding="utf-8")
+    comment = r"(?:^/\*(?:(?!\*/).)*\*/\n)?"
+    head = re.search(rf"{comment}^\w[\w\s*]*?\b{re.escape(name)}\([^;{{]*\{{", text, re.MULTILINE | re.DOTALL)
+    depth = 1
+    for brace in re.finditer("[{}]", text[head.end() :]) if head else ():
+        depth += 1 if brace[0] == "{" else -1
+        if head and not depth:
+            return text[head.start() : head.end() + brace.end()]
+    raise InputError(f"kernels_c/{file} defines no function {name}; quote one that it does")

@@ -1,0 +1,1 @@
+"""The faults, by the part of a kernel in which they lie."""

@@ -1,0 +1,157 @@
+"""Probes go out as one file. Their outputs, or the dump of a failure, come back as others."""
+
+import io
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from tilescope.run.diagnosis.cases import Case, read_case
+from tilescope.run.diagnosis.dumps import by_our_names, check_name, number
+from tilescope.run.diagnosis.probes import Probes
+from tilescope.run.diagnosis.verdict import Diagnosis, diagnose_cases
+from tilescope.run.progress import Progress, quiet
+from tilescope.run.request import make_experiment
+from tilescope.run.tensor_files import MAX_TENSOR_BYTES, read_arrays
+from tilescope.spec.attention import Attention
+from tilescope.spec.errors import InputError
+from tilescope.spec.experiment import Experiment
+from tilescope.spec.formats import FORMATS
+from tilescope.spec.saving import save_bytes
+
+VERSION = 1
+Source = str | PathLike[str] | Mapping[str, Any]
+
+
+def probes_for(problem: Any = None, /, *, append: bool = False, rope: Any = None, **fields: Any) -> Probes:
+    """`problem` and `fields` are what `make_experiment` takes, or an Attention."""
+    source = Experiment(problem=problem) if hasattr(problem, "op") else problem
+    chosen: Any = make_experiment(source, **fields).problem
+    return Probes(chosen, append, rope)
+
+
+def write_probes(path: str | PathLike[str], problem: Any = None, /, **fields: Any) -> list[str]:
+    """Returns the probes' names. The suffix chooses the format."""
+    if (suffix := str(path).lower().rpartition(".")[2]) not in ("npz", "safetensors"):
+        raise InputError(f"the probes' file is {path}; end its name in .npz or .safetensors")
+    content, names = probe_file(probes_for(problem, **fields), suffix)
+    save_bytes(path, content)
+    return names
+
+
+def probe_file(probes: Probes, suffix: str = "npz") -> tuple[bytes, list[str]]:
+    arrays: dict[str, Any] = {"version": np.array(VERSION)}
+    names, size = [], 0
+    for probe, arguments in probes:
+        names.append(probe)
+        for name, value in arguments.items():
+            if value is not None:
+                array = np.asarray(value, order="C")
+                is_fp8 = array.dtype == FORMATS["fp8"].storage  # as bytes, as vLLM keeps it
+                arrays[f"{probe}.{name}"], size = (
+                    array.view(np.uint8) if is_fp8 else array,
+                    size + array.nbytes,
+                )
+        if size > MAX_TENSOR_BYTES:
+            raise InputError(
+                f"the probes would pass {MAX_TENSOR_BYTES:,} bytes; use fewer heads, or a smaller window"
+            )
+    if suffix == "safetensors":
+        return safetensors.numpy.save(arrays), names
+    np.savez(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue(), names
+
+
+def read_probes(path: str | PathLike[str]) -> dict[str, dict[str, Any]]:
+    """Each probe's arguments, by name. Single numbers come as Python's."""
+    return {
+        probe: {name: array.item() if array.ndim == 0 else array for name, array in arrays.items()}
+        for probe, arrays in _by_probe(_read([path])).items()
+    }
+
+
+def diagnose_files(
+    sources: Sequence[Source],
+    *,
+    precision: str | None = None,
+    order: str | None = None,
+    progress: Progress = quiet,
+    **settings: Any,
+) -> Diagnosis:
+    """The arrays of all `sources` together. `settings` add to them, or replace single numbers."""
+    arrays = _read(sources)
+    given = {check_name(name): value for name, value in settings.items() if value is not None}
+    probes, cases, notes = _by_probe(arrays), [], []
+    for name, members in (probes or {"dump": arrays}).items():
+        arguments, unknown = by_our_names(members)
+        if unknown:
+            notes.append(f"These arrays were not used: {', '.join(unknown[:8]):.200}.")
+        if probes and "q" not in arguments:
+            raise InputError(
+                f"there is an output for {name!r:.40}, but not its inputs; give the probes' file too"
+            )
+        if "out" not in arguments:
+            notes.append(f"The probe {name!r:.40} has no output, so it was left out.")
+            continue
+        try:
+            cases.append(read_case(name, arguments | given, "NHD" if probes else order))
+        except InputError as error:
+            raise InputError(f"{name:.40}: {error}" if probes else str(error)) from None
+    if not cases:
+        wanted = (
+            f"one array for each probe, named as in {next(iter(probes)):.40}.out" if probes else "it as out"
+        )
+        raise InputError(f"the kernel's output is missing; add {wanted}")
+    if probes:
+        notes += not_probed(cases)
+    else:
+        notes.append(_reading(cases[0]))
+    return diagnose_cases(cases, precision, progress).noting(*dict.fromkeys(notes))
+
+
+def not_probed(cases: Sequence[Case]) -> list[str]:
+    problems = [case.call.problem for case in cases]
+    options = [name for name in ("window", "softcap") if not any(getattr(each, name) for each in problems)]
+    options += ["several new tokens"] * all(each.q_lens.max() == 1 for each in problems)
+    return [f"Not probed, since the problem has none: {', '.join(options)}."] if options else []
+
+
+def _reading(case: Case) -> str:
+    problem: Attention = case.call.problem
+    options = [
+        f"{name} {value}" for name in ("window", "chunk", "softcap") if (value := getattr(problem, name))
+    ]
+    return (
+        f"Read as order {case.order}: {problem.dtype} pages of {problem.page_size} tokens and {problem.kv_heads} KV "
+        f"heads, {'causal' if problem.causal else 'not causal'}, "
+        f"{', '.join([f'scale {problem.softmax_scale:.5g}', *options])}."
+    )
+
+
+def _read(sources: Sequence[Source]) -> dict[str, Any]:
+    arrays: dict[str, Any] = {}
+    for source in sources:
+        if not isinstance(source, str | PathLike | Mapping):
+            raise InputError(
+                f"cannot diagnose a {type(source).__name__}; give a function, a dict of arrays or a file"
+            )
+        arrays |= source if isinstance(source, Mapping) else read_arrays(str(source))
+    if (version := number(arrays, "version", VERSION)) != VERSION:
+        raise InputError(
+            f"the probes have version {version}, and this Tilescope reads {VERSION}; write them again"
+        )
+    arrays.pop("version", None)
+    return arrays
+
+
+def _by_probe(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Empty for a dump. An array that has only a probe's name is its output."""
+    probes: dict[str, dict[str, Any]] = {}
+    if any(name.lower() in ("q", "query") for name in arrays):
+        return probes
+    for name, array in arrays.items():
+        probe, dot, member = name.replace("/", ".").rpartition(".")
+        probes.setdefault(probe if dot else name, {})[member if dot else "out"] = array
+    return probes if any("." in name or "/" in name for name in arrays) else {}
