@@ -49,3 +49,15 @@ def need_program():
         return found or _missing(f"needs {names[0]} on the PATH; see docs/development.md")
 
     return need
+
+
+@pytest.fixture(scope="session")
+def real_checkpoint(need_module):
+    """SmolLM2-135M-Instruct, 270 MB, which the Hub's client keeps after its first download."""
+    from tilescope.serving.checkpoint import open_checkpoint
+
+    need_module("tokenizers")
+    try:
+        return open_checkpoint()
+    except ValueError as error:
+        _missing(str(error))

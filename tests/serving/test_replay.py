@@ -36,7 +36,9 @@ def test_the_real_vllm_run_on_an_rtx_4090(reference_data):
     )  # fmt: skip
     found = figures(make_trace(run.parent / "workload.csv", scenario), scenario)
     ttft = np.mean([row["first_token_ts"] - row["queued_ts"] for row in real])
-    tpot = np.mean([(row["last_token_ts"] - row["first_token_ts"]) / (row["output_toks"] - 1) for row in real])
+    tpot = np.mean(
+        [(row["last_token_ts"] - row["first_token_ts"]) / (row["output_toks"] - 1) for row in real]
+    )
     assert found["ttft_ms_mean"] == pytest.approx(1e3 * ttft, rel=0.15)
     assert found["tpot_ms_mean"] == pytest.approx(1e3 * tpot, rel=0.10)
 
@@ -47,7 +49,9 @@ def test_taking_many_steps_at_once_changes_nothing(monkeypatch, settings):
     monkeypatch.setattr(Scheduler, "steady_steps", lambda self, batch: 1)
     slow = replay(CHAT, LLAMA.change(**settings))
     for name in ("first_token", "finish"):
-        np.testing.assert_allclose(getattr(quick.outcomes, name), getattr(slow.outcomes, name), rtol=1e-3, equal_nan=False)
+        np.testing.assert_allclose(
+            getattr(quick.outcomes, name), getattr(slow.outcomes, name), rtol=1e-3, equal_nan=False
+        )
     assert quick.devices[0].steps == slow.devices[0].steps
     assert quick.devices[0].preemptions == slow.devices[0].preemptions >= ("pages" in settings)
     assert quick.devices[0].output_tokens == CHAT.outputs.sum()
@@ -71,7 +75,12 @@ def test_steps_read_off_the_ladders_cost_what_the_simulator_says(model, drafts):
 def test_a_lone_request_takes_the_sum_of_its_steps():
     trace = replace(CHAT.head(1), prompts=np.array([3000], np.int32), outputs=np.array([3], np.int32))
     steps = [open_step(trace, LLAMA, number) for number in range(4)]
-    assert [step.lengths for step in steps] == [[(2048, 2048, 0)], [(952, 3000, 1)], [(1, 3001, 1)], [(1, 3002, 1)]]
+    assert [step.lengths for step in steps] == [
+        [(2048, 2048, 0)],
+        [(952, 3000, 1)],
+        [(1, 3001, 1)],
+        [(1, 3002, 1)],
+    ]
     exact, found = [sum(us for *_, us in step.parts) / 1e3 for step in steps], figures(trace)
     assert found["ttft_ms_mean"] == pytest.approx(sum(exact[:2]), rel=0.03)
     assert found["tpot_ms_mean"] == pytest.approx(np.mean(exact[2:]), rel=0.03)
@@ -90,7 +99,9 @@ def test_an_opened_step_runs_on_its_own_shared_block_table():
     assert ts.run_experiment(experiment).ok
 
 
-@pytest.mark.parametrize("model", ["mistral-7b", "gemma-4-26b", "llama-4-scout", "deepseek-v3.2", "qwen3-next-80b", "gpt-oss-20b"])
+@pytest.mark.parametrize(
+    "model", ["mistral-7b", "gemma-4-26b", "llama-4-scout", "deepseek-v3.2", "qwen3-next-80b", "gpt-oss-20b"]
+)
 def test_every_kind_of_model_is_served_and_opens(model):
     trace = replace(CHAT.head(2), prompts=np.array([9000, 300], np.int32), outputs=np.array([4, 9], np.int32))
     step = open_step(trace, make_scenario(model, pages=2000, max_tokens=8192), 2)
@@ -116,14 +127,18 @@ def test_a_refused_request_is_named_and_the_others_finish():
     found = figures(replace(CHAT, prompts=prompts), pages=400)
     assert (found["finished"], found["refused"]) == (57, 3)
     assert [refusal["line"] for refusal in found["refusals"]] == [3, 6, 8]
-    for refusal, words in zip(found["refusals"], ("the pool has 400", "empty", "max_context is 131,072"), strict=True):
+    for refusal, words in zip(
+        found["refusals"], ("the pool has 400", "empty", "max_context is 131,072"), strict=True
+    ):
         assert words in refusal["reason"]
     assert json.loads(json.dumps(figures(pages=1), allow_nan=False))["ttft_ms_mean"] is None
 
 
 def test_the_order_of_rows_does_not_matter():
     plain = replace(CHAT, blocks=CHAT.blocks[:0], block_ends=CHAT.block_ends[:0])
-    turned = replace(plain, **{name: getattr(plain, name)[::-1] for name in ("arrivals", "prompts", "outputs")})
+    turned = replace(
+        plain, **{name: getattr(plain, name)[::-1] for name in ("arrivals", "prompts", "outputs")}
+    )
     assert figures(turned)["ttft_ms_mean"] == pytest.approx(figures(plain)["ttft_ms_mean"])
 
 
@@ -134,7 +149,9 @@ def test_each_idea_pays_where_it_should():
     assert plain["cached_prompt_tokens"] == plain["reusable_prompt_tokens"] == 56 * 256
     assert uncached["prefix_hit_rate"] == 0
     assert uncached["ttft_ms_mean"] > plain["ttft_ms_mean"]
-    assert figures(cache_dtype="fp8")["devices"][0]["pages"] == pytest.approx(plain["devices"][0]["pages"] * 256 / 132, abs=2)
+    assert figures(cache_dtype="fp8")["devices"][0]["pages"] == pytest.approx(
+        plain["devices"][0]["pages"] * 256 / 132, abs=2
+    )
 
 
 def test_speculation_gains_what_its_formula_says():
@@ -150,13 +167,17 @@ def test_speculation_gains_what_its_formula_says():
 
 def test_repeats_are_answered_from_the_result_cache_while_they_live():
     trace = generate_trace(Workload(requests=60, rate=0.1, burstiness=0, repeats=0.5, output_tokens=8))
-    repeats = 1 - len({tuple(trace.blocks_of(n)) + (trace.prompts[n], trace.outputs[n]) for n in range(60)}) / 60
+    repeats = (
+        1 - len({tuple(trace.blocks_of(n)) + (trace.prompts[n], trace.outputs[n]) for n in range(60)}) / 60
+    )
     assert figures(trace, result_ttl=1e4)["result_hit_rate"] == pytest.approx(repeats)
     assert figures(trace, result_ttl=1)["result_hit_rate"] == 0 < repeats
 
 
 def test_classes_get_their_own_models_limits_and_samples():
-    small = RequestClass(name="short", model=load_model("qwen3-0.6b"), max_prompt=700, max_output=5, samples=3)
+    small = RequestClass(
+        name="short", model=load_model("qwen3-0.6b"), max_prompt=700, max_output=5, samples=3
+    )
     found, short = figures(scenario=LLAMA.replace(classes=[small])), CHAT.prompts <= 700
     assert [(row["model"], row["requests"]) for row in found["classes"]] == [
         ("qwen3-0.6b", short.sum()), ("llama-3.1-8b", (~short).sum()),
@@ -171,7 +192,9 @@ def test_costs():
     found, inputs, outputs = figures(), CHAT.prompts.sum(), CHAT.outputs.sum()
     bill = 2.5 * found["duration_s"] / 3600
     assert found["cost_per_million_tokens"] == pytest.approx(1e6 * bill / (inputs + outputs))
-    assert api_cost(inputs, outputs, found["cost_per_million_input"], found["cost_per_million_output"]) == pytest.approx(bill)
+    assert api_cost(
+        inputs, outputs, found["cost_per_million_input"], found["cost_per_million_output"]
+    ) == pytest.approx(bill)
     assert found["api_cost_per_day"] == pytest.approx(api_cost(inputs, outputs, 3, 15) * 5000 / 60)
 
 

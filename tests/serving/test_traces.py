@@ -19,7 +19,13 @@ def objects(*records):
 
 
 def mooncake(timestamp, input_length, output_length, hash_ids=(), **more):
-    return {"timestamp": timestamp, "input_length": input_length, "output_length": output_length, "hash_ids": list(hash_ids), **more}
+    return {
+        "timestamp": timestamp,
+        "input_length": input_length,
+        "output_length": output_length,
+        "hash_ids": list(hash_ids),
+        **more,
+    }
 
 
 @pytest.fixture
@@ -35,9 +41,18 @@ def read(tmp_path):
     ("format", "text"),
     [
         ("plain", PLAIN + "10,1200,3\n11.5,40,7\n"),
-        ("plain", "\ufeffMy trace\r\n\r\nOutput tokens;Arrival_S;Input Tokens\r\n3;10;1200\r\n;;\r\n7;11,5;40"),
-        ("azure", "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 23:59:59.6805900,1200,3\n2023-11-17 00:00:01.1805900,40,7\n"),
-        ("azure", "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-05-12 00:00:00+00:00,1200,3\n2024-05-12T02:00:01.5+02:00,40,7\n"),
+        (
+            "plain",
+            "\ufeffMy trace\r\n\r\nOutput tokens;Arrival_S;Input Tokens\r\n3;10;1200\r\n;;\r\n7;11,5;40",
+        ),
+        (
+            "azure",
+            "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 23:59:59.6805900,1200,3\n2023-11-17 00:00:01.1805900,40,7\n",
+        ),
+        (
+            "azure",
+            "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-05-12 00:00:00+00:00,1200,3\n2024-05-12T02:00:01.5+02:00,40,7\n",
+        ),
         (
             "burstgpt",
             "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
@@ -50,13 +65,20 @@ def read(tmp_path):
 def test_each_format_gives_the_same_requests(read, format, text):
     trace = read(text)
     assert (trace.format, trace.failed) == (format, format == "burstgpt")
-    assert (trace.arrivals.tolist(), trace.prompts.tolist(), trace.outputs.tolist()) == ([0, 1.5], [1200, 40], [3, 7])
+    assert (trace.arrivals.tolist(), trace.prompts.tolist(), trace.outputs.tolist()) == (
+        [0, 1.5],
+        [1200, 40],
+        [3, 7],
+    )
 
 
 @pytest.mark.parametrize(("more", "reusable"), [({}, 512 + 600), ({"chat_id": 1}, 16 + 32)])
 def test_only_leading_blocks_that_came_earlier_in_the_file_are_reusable(read, more, reusable):
     ids = [[1, 2, 2], [1, 9, 2], [8, 1], [1, 2], []]
-    assert read(objects(*(mooncake(9 - n, 600, 1, row, **more) for n, row in enumerate(ids)))).reusable_tokens() == reusable
+    assert (
+        read(objects(*(mooncake(9 - n, 600, 1, row, **more) for n, row in enumerate(ids)))).reusable_tokens()
+        == reusable
+    )
 
 
 def test_the_reusable_tokens_of_mooncake_synthetic(reference_data):
@@ -69,7 +91,9 @@ def test_a_page_of_a_trace_is_known_by_every_block_up_to_its_end():
         return block_page_keys(np.array(blocks), 6, 17, 4)
 
     assert len(set(keys(1, 2, 3))) == 4
-    assert [ours == theirs for ours, theirs in zip(keys(1, 2, 3), keys(1, 5, 3), strict=True)] == [True] + [False] * 3
+    assert [ours == theirs for ours, theirs in zip(keys(1, 2, 3), keys(1, 5, 3), strict=True)] == [True] + [
+        False
+    ] * 3
     assert not set(keys(1, 2, 3)) & set(keys(2, 1, 3))
 
 
@@ -84,7 +108,10 @@ def test_a_page_of_a_trace_is_known_by_every_block_up_to_its_end():
         (PLAIN, "holds no requests"),
         ("", "has no header"),
         ("arrival_s,input_tokens\n0,1\n", "no column output_tokens"),
-        ("TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2024 10:00,1,1\n", "line 2: timestamp is '01/02/2024"),
+        (
+            "TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2024 10:00,1,1\n",
+            "line 2: timestamp is '01/02/2024",
+        ),
         (objects(mooncake(0, 1, 1)) + '{"timestamp": 1,', "line 2: it is not one whole JSON object"),
         (objects(mooncake(0, 1, 1), {"timestamp": 1, "input_length": 2}), "line 2: output_length is missing"),
         (objects(mooncake(0, True, 1)), "line 1: input_length is True"),

@@ -14,6 +14,7 @@ class Source:
     tensor: str
     heads: int | None = None  # each token's row is first cut into this many heads
     columns: tuple[int, int] | None = None  # then only these are taken
+    within: tuple[int, int] | None = None  # before both, the row is cut down to these columns
 
     @property
     def step(self) -> str:

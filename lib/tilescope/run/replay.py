@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from tilescope.kernels.cache_calls import AttentionCall, WriteCall
 from tilescope.kernels.matmul_call import PackedCall, PlainCall
 from tilescope.kernels.row_launch import RowCall, record_row_calls
 from tilescope.kernels.weights import PackedWeights
 from tilescope.layers.step import Step
-from tilescope.run.steps import Tensors, inputs_of, operands, run_step
-from tilescope.spec.problem import Matmul
+from tilescope.run.steps import Tensors, activations_for, addends, inputs_of, operands, run_step
+from tilescope.spec.problem import Attention, Matmul
 
 
 class Replay:
@@ -46,20 +47,56 @@ class Replay:
             x, w = operands(step.problem, inputs)
             call: PackedCall | PlainCall
             if isinstance(w, PackedWeights):
-                call = PackedCall(x, w, step.schedule, threads)
+                call = PackedCall(x, w, step.schedule, threads, activations_for(step.problem, x))
             else:
                 call = PlainCall(x, w, step.schedule, threads)
-            total = result.reshape(step.problem.batch, step.problem.m, -1)
+            total, added = result.reshape(step.problem.batch, step.problem.m, -1), addends(inputs)
 
             def multiply() -> None:
                 np.copyto(total, call.run())
+                for addend in added:
+                    np.add(total, addend, total)
                 again()  # the rounding
 
             if np.may_share_memory(call.source, inputs["x"]) and np.may_share_memory(total, result):
                 return multiply
+        elif isinstance(step.problem, Attention):
+            q = inputs["q"].reshape(-1, step.problem.heads, step.problem.head_dim)
+            if AttentionCall.serves(step.problem, q) and np.may_share_memory(q, inputs["q"]):
+                return self._attend(
+                    step, AttentionCall(step.problem, q, inputs["cache"], result, step.schedule, threads)
+                )
+        elif "v" in inputs:
+            return self._write(step, inputs)
         elif calls and all(_works_in(call, [*inputs.values(), *outputs]) for call in calls):
             return again
         return lambda: self._run_afresh(step)
+
+    def _attend(self, step: Step, call: AttentionCall) -> Callable[[], None]:
+        names = [step.inputs[role].tensor for role in ("cache", "block_table", "kv_lens", "q_lens")]
+
+        def attend() -> None:
+            cache, *lengths = [self.tensors[name] for name in names]
+            if call.reads(cache):
+                call.run(cache, *lengths)
+            else:
+                self._run_afresh(step)
+
+        return attend
+
+    def _write(self, step: Step, inputs: Tensors) -> Callable[[], None]:
+        call = WriteCall(inputs["cache"], inputs["x"], inputs["v"])
+        cache, slots = step.inputs["cache"].tensor, step.inputs["slots"].tensor
+
+        def write() -> None:
+            nonlocal call
+            if self.tensors[cache] is call.cache:
+                call.run(self.tensors[slots])
+            else:
+                self._run_afresh(step)
+                call = WriteCall(self.tensors[cache], inputs["x"], inputs["v"])
+
+        return write
 
     def _run_afresh(self, step: Step) -> None:
         """Later steps were recorded on the old results' buffers, so the new ones are copied there."""

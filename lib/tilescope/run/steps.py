@@ -50,6 +50,8 @@ def inputs_of(step: Step, tensors: Mapping[str, Any]) -> dict[str, Any]:
         found = tensors.get(source.tensor)
         if found is None:
             continue
+        if source.within:
+            found = found[:, slice(*source.within)]
         if source.heads:
             found = found.reshape(len(found), source.heads, -1)
         inputs[role] = found[..., slice(*source.columns)] if source.columns else found
@@ -70,8 +72,21 @@ def operands(problem: Matmul, inputs: Inputs) -> tuple[Array, Any]:
     return inputs["x"].reshape(*w.shape[:-2], problem.m, problem.k), w
 
 
+def activations_for(problem: Matmul, x: Array) -> str | None:
+    """Floats that no step has quantised are left to the matmul."""
+    return "int8" if problem.activation_bits == 8 and x.dtype != np.int8 else None
+
+
+def addends(inputs: Inputs) -> list[Array]:
+    """What is added to a product. Unlike `matmul`'s own accumulate, it is left as it was."""
+    return [inputs[role] for role in ("bias", "accumulate") if role in inputs]
+
+
 def _multiply(problem: Matmul, inputs: Inputs, options: Any) -> Array:
-    y = matmul(*operands(problem, inputs), **options)
+    x, w = operands(problem, inputs)
+    y = matmul(x, w, activations_for(problem, x), **options)
+    for addend in addends(inputs):
+        y += addend
     if y.dtype == F32 and problem.out_dtype != "f32":
         rows.cast(y, dtype=problem.out_dtype, out=y, threads=options["threads"])
     return y
@@ -81,6 +96,8 @@ def _transform(problem: RowOp, inputs: Inputs, options: Any, wide: bool) -> Any:
     kind, x = problem.kind, inputs["x"]
     if kind != "rope":  # there, the heads share a token's angles
         x = x.reshape(problem.rows, problem.width)
+    elif len(x) != len(inputs["cos"]):
+        x = x.reshape(len(inputs["cos"]), -1, problem.width)
     if problem.quantises:
         given = {role: inputs.get(role) for role in ("scale", "zero_point", "smoothing")}
         options["quantize"] = Quantizer(problem.bits, problem.per, problem.group, problem.symmetric, **given)
@@ -103,7 +120,8 @@ def _transform(problem: RowOp, inputs: Inputs, options: Any, wide: bool) -> Any:
 
 def _move(problem: Transfer, inputs: Inputs, options: Any, wide: bool) -> Any:
     if (cache := inputs.get("cache")) is not None:
-        cache.write(inputs["slots"], source_rows(problem.rows, inputs)[:, None])
+        keys = inputs["x"] if "v" in inputs else source_rows(problem.rows, inputs)[:, None]
+        cache.write(inputs["slots"], keys, inputs.get("v"))
         return cache
     x, storage = inputs["x"], F32 if wide else FORMATS[problem.dtype].storage
     if problem.kind == "transpose":

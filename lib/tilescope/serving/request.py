@@ -35,8 +35,7 @@ def make_scenario(
         classes=load_classes(classes) if classes else (),
         draft_model=_model(draft_model) if draft_model else None,
     )
-    drafts = scenario.serving.draft_tokens or any(found.drafts(0) for found in scenario.classes)
-    if draft_model and not drafts:
+    if draft_model and not scenario.speculates:
         raise InputError("draft_model needs draft_tokens, or a class whose strategy is speculative")
     return scenario
 

@@ -26,6 +26,13 @@ class Scenario(Value):
     classes: tuple[RequestClass, ...] = knob((), "Request classes")
     draft_model: Model | None = knob(None, "Drafts for the main model, on the same device")
 
+    @property
+    def speculates(self) -> bool:
+        drafts = self.serving.draft_tokens
+        return self.serving.batching == "continuous" and bool(
+            drafts or any(one.drafts(0) for one in self.classes)
+        )
+
     def change(self, **settings: Any) -> "Scenario":
         return self.replace(serving=self.serving.replace(**settings))
 

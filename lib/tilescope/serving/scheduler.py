@@ -23,16 +23,13 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.prompt_tokens = self.reused_tokens = 0  # of the sequences admitted so far
+        self.hit_rate = 0.0
         self._seats = 0  # running sequences, and the forks that they will make
         self._slides = any(windows)
 
     @property
     def busy(self) -> bool:
         return bool(self.running or self.waiting)
-
-    @property
-    def hit_rate(self) -> float:
-        return self.reused_tokens / max(self.prompt_tokens, 1)
 
     def add(self, sequence: Sequence) -> str:
         """Returns why it is refused, or nothing if it now waits."""
@@ -141,6 +138,7 @@ class Scheduler:
     def count_reuse(self, prompt: int, reused: int) -> None:
         self.prompt_tokens += prompt
         self.reused_tokens += reused
+        self.hit_rate = self.reused_tokens / self.prompt_tokens
 
     def unused_slots(self) -> int:
         """In the pages that are held: slots to which no token of a running sequence has been given."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilescope.run.progress import Progress, quiet
 from tilescope.serving.pricing import pricer_for
 from tilescope.serving.scenario import Scenario
 from tilescope.serving.step import Lengths
@@ -18,9 +19,10 @@ def speedups(
     batch: int,
     past: int,
     drafts: Sequence[int],
-    acceptances: Sequence[float],
+    acceptances: Sequence[float], progress: Progress = quiet,,
 ) -> Floats:
     """[acceptance, draft length]: tokens in a second over those of plain decoding, for a steady batch."""
+    progress("Pricing the steps", 0.0)
     machine, serving, pasts = get_machine(scenario.machine), scenario.serving, [past] * batch
     pricer, draft = pricer_for(scenario.served(model), machine), scenario.draft_for(model)
     plain = pricer.decode(pasts)
