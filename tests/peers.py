@@ -13,6 +13,7 @@ FOLDER = HOME / "lib" / f"python{sys.version_info.major}.{sys.version_info.minor
 PACKAGES = {
     "torch": ["torch==2.13.0"],
     "transformers": ["transformers==5.27.*"],
+    "triton": ["triton"],
     "onnxruntime": ["onnxruntime"],
     "openvino": ["--no-deps", "openvino"],  # its only other dependency is telemetry
 }
