@@ -19,7 +19,8 @@ def speedups(
     batch: int,
     past: int,
     drafts: Sequence[int],
-    acceptances: Sequence[float], progress: Progress = quiet,,
+    acceptances: Sequence[float],
+    progress: Progress = quiet,
 ) -> Floats:
     """[acceptance, draft length]: tokens in a second over those of plain decoding, for a steady batch."""
     progress("Pricing the steps", 0.0)
