@@ -66,9 +66,10 @@ def locate(plan: Plan, place: Place) -> Tile | None:
         return _attention_tile(plan, place) if len(plan.tiles) else None
     wanted = place.row, place.column, place.inner
     row, column, inner = (_inside(at, extent) for at, extent in zip(wanted, plan.extents, strict=True))
+    top, height = plan.row_tile(plan.row_tile_of(row))
     return Tile(
         Place(_inside(place.batch, plan.batch), 0, row, column, inner),
-        _span(row, plan.tile[0], range(plan.extents[0])),
+        range(top, top + height),
         _span(column, plan.tile[1], range(plan.extents[1])),
         _span(inner, plan.tile_k, _span(inner, plan.tile[2], range(plan.extents[2]))),
     )
@@ -86,8 +87,8 @@ def find_task(tasks: NDArray[Any], tile: Tile) -> int | None:
     """The place among `tasks` of the one that computes this tile."""
     place = tile.place
     if tile.query_tile < 0:
-        mine = (tasks["batch"] == place.batch) & (tasks["row"] == tile.rows.start)
-        mine &= tasks["column"] == tile.columns.start
+        mine = (tasks["row"] == tile.rows.start) & (tasks["column"] == tile.columns.start)
+        mine &= tasks["batch"] >= place.batch  # the first such; in a grouped matmul it is the rows' expert
         begin, end = tasks["k_begin"], tasks["k_end"]
     else:
         mine = (tasks["tile"] == tile.query_tile) & (tasks["head"] <= place.head)
@@ -114,14 +115,14 @@ def place_of_query_tile(plan: AttentionPlan, tile: int, head: int, key: int) -> 
 def place_of_cell(plan: Plan, row: int, column: int, near: Place) -> Place:
     """Of a tile of the whole map. The head, or the product and the step of K, stay those of `near`."""
     if isinstance(plan, GridPlan):
-        return Place(near.batch, 0, row * plan.tile[0], column * plan.tile[1], near.inner)
+        return Place(near.batch, 0, int(plan.row_tile(row)[0]), column * plan.tile[1], near.inner)
     return place_of_query_tile(plan, row, near.head, int(_first_key(plan, plan.tiles.split[row], column)))
 
 
 def cell_of_tile(plan: Plan, tile: Tile) -> tuple[int, int]:
     """Its row and column in the whole map."""
     if isinstance(plan, GridPlan):
-        return tile.rows.start // plan.tile[0], tile.columns.start // plan.tile[1]
+        return int(plan.row_tile_of(tile.rows.start)), tile.columns.start // plan.tile[1]
     return tile.query_tile, int(_column(plan, plan.tiles.split[tile.query_tile], tile.inner.start))
 
 
@@ -129,7 +130,7 @@ def tile_map(plan: Plan) -> TileMap:
     if isinstance(plan, AttentionPlan):
         return _attention_map(plan)
     rows, columns = _thinned(plan.grid[0], MAP_ROWS), _thinned(plan.grid[1], MAP_COLUMNS)
-    whole_rows = (rows + 1) * plan.tile[0] <= plan.extents[0]
+    whole_rows = plan.row_tile(rows)[1] == plan.tile[0]
     whole_columns = (columns + 1) * plan.tile[1] <= plan.extents[1]
     cells = np.where(whole_rows[:, None] & whole_columns, Cell.WHOLE, Cell.PARTIAL).astype(np.uint8)
     return TileMap(cells, rows, columns, plan.grid[:2], np.zeros(cells.shape, bool))

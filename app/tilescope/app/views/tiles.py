@@ -97,7 +97,9 @@ def _grid_look(plan: GridPlan, found: TileMap, steps: list[int], tile: Tile) -> 
         first = tile.place.batch * rows * columns * splits
         tasks = plan.tasks(first, first + rows * columns * splits)[::splits]
         order = np.zeros((rows, columns), np.int32)
-        order[tasks["row"] // plan.tile[0], tasks["column"] // plan.tile[1]] = np.arange(len(tasks)) * splits
+        order[plan.row_tile_of(tasks["row"]), tasks["column"] // plan.tile[1]] = (
+            np.arange(len(tasks)) * splits
+        )
         look |= {"labels": order + first, "labelName": "task"}
         caption += " Cores take the tasks in the order of their numbers."
     return caption, look
