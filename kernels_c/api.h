@@ -91,7 +91,11 @@ typedef struct {
 typedef struct {
     const ts_grid_task *tasks;
     int32_t task_count, tile_k, threads;
-    int32_t m, n, batch;
+    int32_t n;
+    int64_t rows; /* of x, in all */
+    /* Rows of x from one batch to the next. With 0, a task's batch only picks its weights: it is an expert.
+     */
+    int64_t batch_rows;
     int32_t integer_x; /* packed activations are int8 codes, not floats */
     int32_t exact;     /* out is int32, with no scales */
 } ts_matmul_plan;

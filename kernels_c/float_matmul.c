@@ -78,7 +78,7 @@ static void load_inputs(const workspace *work, const stored_tile *tile, int64_t 
         const float *rows[PANEL];
         for (int i = 0; i < shape.rows; i++)
             rows[i] =
-                call->x + ((int64_t)task->batch * call->plan->m + task->row + row + i) * call->k + k_begin;
+                call->x + (task->batch * call->plan->batch_rows + task->row + row + i) * call->k + k_begin;
         if (!call->transposed) {
             panel_load(panel, shape, tile, rows, 1);
             continue;
@@ -118,7 +118,7 @@ static void multiply_k_tile(workspace *work, stored_tile *tile, int64_t k_begin,
 static void store_sums(const workspace *work, const stored_tile *tile) {
     const ts_matmul_plan *plan = work->call->plan;
     const ts_grid_task *task = work->task;
-    int64_t first_row = ((int64_t)task->split * plan->batch + task->batch) * plan->m + task->row;
+    int64_t first_row = task->split * plan->rows + task->batch * plan->batch_rows + task->row;
     stored_tile columns = {.width = task->columns, .pairs = (int)ceil_div(task->columns, PANEL)};
     for (int row = 0; row < task->rows; row += work->step) {
         panel_shape shape = next_panel(task->rows - row, work->wide);

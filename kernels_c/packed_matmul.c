@@ -199,7 +199,7 @@ static void store_panel(const matmul_call *call, const ts_grid_task *task, int64
     int64_t begin = most(task->column, panel * PANEL),
             end = least(task->column + task->columns, (panel + 1) * PANEL);
     for (int64_t row = 0; row < task->rows; row++) {
-        int64_t x_row = (int64_t)task->batch * plan->m + task->row + row;
+        int64_t x_row = task->batch * plan->batch_rows + task->row + row;
         float values[PANEL];
         for (int lane = 0; lane < PANEL; lane += LANES) {
             vf total = v_load(totals + row * PANEL + lane);
@@ -207,7 +207,7 @@ static void store_panel(const matmul_call *call, const ts_grid_task *task, int64
             if (call->x_scale) total *= call->x_scale[x_row];
             v_store(values + lane, whole && !plan->exact ? total * v_load(scale + lane) : total);
         }
-        float *out = (float *)call->out + ((int64_t)task->split * plan->batch * plan->m + x_row) * plan->n;
+        float *out = (float *)call->out + (task->split * plan->rows + x_row) * plan->n;
         if (end - begin == PANEL) memcpy(out + begin, values, sizeof values);
         else memcpy(out + begin, values + begin % PANEL, (end - begin) * sizeof(float));
     }
@@ -239,7 +239,7 @@ static int64_t run_task(const void *context, int64_t index) {
         .whole =
             plan->exact || (plan->integer_x && group_count(w) == 1 && !w->zero && w->k <= MAX_EXACT_INPUTS),
     };
-    tile.x = call->x + ((int64_t)task->batch * plan->m + task->row) * tile.x_stride;
+    tile.x = call->x + (task->batch * plan->batch_rows + task->row) * tile.x_stride;
     int64_t base = task->batch * panel_count(w) + first_panel, terms = group_count(w) * PANEL;
     int64_t panel_bytes = step_count(w) * step_bytes(w->bits);
     const uint8_t *codes = panel_codes(w, base);

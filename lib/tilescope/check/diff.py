@@ -125,7 +125,9 @@ def error_map(output: Array, expected: Expected, plan: AttentionPlan | GridPlan)
         row_borders, column_borders = np.sort(starts, axis=None), np.zeros(1, np.int64)
     else:
         places, height = expected.rows, plan.extents[0]
-        row_borders = (np.arange(0, rows, height)[:, None] + np.arange(0, height, plan.tile[0])).ravel()
+        row_borders = (
+            np.arange(0, rows, height)[:, None] + plan.row_tile(np.arange(plan.grid[0]))[0]
+        ).ravel()
         column_borders = np.arange(0, columns, plan.tile[1])
     cell = max(1, ceil_div(rows, MAP_ROWS)), ceil_div(columns, MAP_COLUMNS)
 

@@ -9,6 +9,7 @@ from tilescope.kernels.arrays import (
     F32,
     Array,
     as_array,
+    integers,
     is_float,
     numbers,
 )
@@ -35,9 +36,11 @@ def matmul(
     accumulate: Any = None,
     transpose_x: bool = False,
     transpose_w: bool = False,
+    expert_rows: Any = None,
 ) -> Array:
     """x [M, K] times w [N, K] transposed, or one such product for each entry of a leading batch axis.
 
+    With `expert_rows`, w is [experts, N, K], and each expert multiplies that many rows of x, in turn.
     `w` comes from `quantize`, or is a plain array. Float x gives float32, and stays float unless
     `activations` is "int8". int8 x with int8 codes gives exact int32. docs/api.md describes the options.
     """
@@ -57,17 +60,18 @@ def matmul(
     if not integer and (x_scale is not None or x_zero_point is not None):
         raise InputError("x_scale and x_zero_point need int8 x, or activations='int8'")
     threads = native.thread_count(threads)
+    groups = None if expert_rows is None else tuple(integers("expert_rows", expert_rows, 1).tolist())
 
     if isinstance(w, PackedWeights):
-        y = PackedCall(x, w, schedule, threads, activations, x_scale, x_zero_point).run()
+        y = PackedCall(x, w, schedule, threads, activations, x_scale, x_zero_point, groups).run()
     else:
-        y = PlainCall(x, w, schedule, threads).run()
+        y = PlainCall(x, w, schedule, threads, groups).run()
     y = y.reshape(*x.shape[:-1], -1)
     if bias is not None:
         bias = numbers("bias", bias)
-        if bias.shape not in (y.shape[-1:], (*y.shape[:-2], y.shape[-1])):
+        if bias.shape not in (y.shape[-1:], (*w.shape[:-2], y.shape[-1])):
             raise InputError(f"bias has shape {bias.shape}, but must be [N] = [{y.shape[-1]}], or [batch, N]")
-        _add("bias", y, bias[..., None, :])
+        _add("bias", y, bias.repeat(groups, axis=0) if groups and bias.ndim == 2 else bias[..., None, :])
     if accumulate is None:
         return y
     total = as_array("accumulate", accumulate)

@@ -28,6 +28,8 @@ _SAFE_INPUTS = 131_000  # a sum of this many products of int8 values fits int32,
 _WAVE_WORK = 4e10  # multiply-adds for each thread between two chances to hear Ctrl-C
 _WAVE_TASKS = 1 << 18
 
+ExpertRows = tuple[int, ...] | None
+
 
 class _Launch:
     """A matmul plan made ready for C."""
@@ -42,12 +44,12 @@ class _Launch:
         if plan.grid[2] > 1:
             check_size("the partial results; use a larger split_k. They", size, MAX_SCRATCH_BYTES)
         # Under four rows, loading the weights is the cost.
-        self.threads = native.threads_worth(
-            threads, problem.batch * max(problem.m, 4) * problem.n * problem.k
-        )
+        rows = sum(max(count, 4) for count in problem.expert_rows or (problem.m,) if count)
+        self.threads = native.threads_worth(threads, problem.batch * rows * problem.n * problem.k)
         self._fields = {
-            "tile_k": plan.tile_k, "threads": self.threads, "m": problem.m, "n": problem.n,
-            "batch": problem.batch, "integer_x": problem.activation_bits == 8, "exact": exact,
+            "tile_k": plan.tile_k, "threads": self.threads, "n": problem.n,
+            "rows": problem.batch * problem.m, "batch_rows": 0 if problem.expert_rows else problem.m,
+            "integer_x": problem.activation_bits == 8, "exact": exact,
         }  # fmt: skip
         task_work = plan.tile[0] * plan.tile[1] * plan.tile[2]
         self._wave_tasks = min(_WAVE_TASKS, threads * max(4, int(_WAVE_WORK / task_work)))
@@ -72,16 +74,25 @@ def _launch(
     threads: int,
     exact: bool = False,
     transposed: bool = False,
+    expert_rows: ExpertRows = None,
 ) -> _Launch:
     check_matrix("x", x_shape, "M, K")
     check_matrix("w", w_shape, "N, K")
-    if x_shape[-1] != w_shape[-1] or x_shape[:-2] != w_shape[:-2]:
+    if expert_rows is not None:
+        if len(x_shape) != 2 or w_shape != (len(expert_rows), w_shape[-2], x_shape[-1]):
+            raise InputError(
+                f"x is {x_shape} and w is {w_shape}, but with {len(expert_rows)} expert_rows they must be "
+                f"[M, K] and [{len(expert_rows)}, N, K]"
+            )
+    elif x_shape[-1] != w_shape[-1] or x_shape[:-2] != w_shape[:-2]:
         raise InputError(
             f"x is {x_shape} and w is {w_shape}, but they must be [M, K] and [N, K], with one batch"
         )
     batch = x_shape[0] if len(x_shape) == 3 else 1
     *_, m, k = x_shape
-    problem = Matmul(m=m, n=w_shape[-2], k=k, batch=batch, dtype=dtype, transpose_w=transposed)
+    problem = Matmul(
+        m=m, n=w_shape[-2], k=k, batch=batch, dtype=dtype, transpose_w=transposed, expert_rows=expert_rows
+    )
     return _Launch(problem, schedule, threads, exact)
 
 
@@ -100,13 +111,15 @@ def _joined(splits: Array) -> Array:
 class PlainCall:
     """x times a float array. `run` reads `source`, which is x unless that had to be converted."""
 
-    def __init__(self, x: Array, w: Array, schedule: Schedule | None, threads: int) -> None:
+    def __init__(
+        self, x: Array, w: Array, schedule: Schedule | None, threads: int, expert_rows: ExpertRows = None
+    ) -> None:
         dtype = w.dtype if w.dtype in FLOAT_FORMATS else F32
         if w.dtype != dtype or w.itemsize not in w.strides[-2:]:
             w = contiguous(w, dtype)
         transposed = w.ndim > 1 and w.strides[-1] != w.itemsize and w.shape[-1] > 1
         self._launch = _launch(
-            x.shape, w.shape, FLOAT_FORMATS[dtype], schedule, threads, transposed=transposed
+            x.shape, w.shape, FLOAT_FORMATS[dtype], schedule, threads, False, transposed, expert_rows
         )
         plane = ffi.new("ts_plane *")
         plane.codes, plane.format = pointer(w), FORMAT_CODES[FLOAT_FORMATS[dtype]]
@@ -133,12 +146,13 @@ class PackedCall:
         activations: str | None = None,
         scale: Any = None,
         zero: Any = None,
+        expert_rows: ExpertRows = None,
     ) -> None:
         are_codes = x.dtype == _INT8
         integer = are_codes or activations is not None
         exact = are_codes and w._plain_codes and scale is None and zero is None
         dtype = f"w{w.bits}a{8 if integer else 16}"
-        self._launch = launch = _launch(x.shape, w.shape, dtype, schedule, threads, exact)
+        self._launch = launch = _launch(x.shape, w.shape, dtype, schedule, threads, exact, False, expert_rows)
         row_shape, rows = x.shape[:-1], x.size // x.shape[-1]
 
         given = scale is not None
@@ -159,7 +173,7 @@ class PackedCall:
                 zero = np.empty(row_shape, F32) if activations == "int8-asymmetric" else None
             quantizer = ffi.new("ts_quantizer *", [8, zero is None, given, _floats(scale), _floats(zero)])
 
-        self._w, self._scale, self._zero = w, scale, zero
+        self._w, self._scale, self._zero, self._expert_rows = w, scale, zero, expert_rows
         self.source = contiguous(x, _INT8 if are_codes else F32)
         self._out = native.output(launch.shape, _INT32 if exact else F32)
         row_bytes = w._build.activation_row_bytes(w._native, integer)
@@ -175,7 +189,10 @@ class PackedCall:
         y = _joined(self._out)
         if self._zero is not None:
             offsets = self._zero if self._scale is None else self._zero * self._scale
-            y -= offsets.reshape(len(y), -1, 1) * self._w._row_sums
+            sums = self._w._row_sums
+            if self._expert_rows:
+                sums = sums[:, 0].repeat(self._expert_rows, axis=0)
+            y -= offsets.reshape(len(y), -1, 1) * sums
         return y
 
 

@@ -6,7 +6,8 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from tilescope.plan.tiling import UNBOUNDED, Ints, unroll
+from tilescope.plan.links import plan_links
+from tilescope.plan.tiling import UNBOUNDED, Ints, ceil_div, unroll
 from tilescope.spec.errors import InputError
 from tilescope.spec.formats import FORMATS
 from tilescope.spec.problem import Attention, Matmul, Problem, RowOp, Transfer
@@ -116,11 +117,15 @@ def _check_orders(op: str, orders: Ints) -> None:
 def _matmul_fields(problem: Matmul) -> dict[str, Any]:
     quantised = problem.weight_bits <= 8
     scale_bytes = 2 * (2 - problem.symmetric) / min(problem.group or problem.k, problem.k) * quantised
+    groups = problem.expert_rows or (problem.m,)
+    busy = len(groups) - groups.count(0)  # each expert that has rows counts as a product
     return {
-        "m": problem.m,
+        "m": max(groups),
+        "mean_m": problem.m / busy,
         "n": problem.n,
         "k": problem.k,
-        "batch": problem.batch,
+        "batch": problem.batch * busy,
+        "grouped": problem if problem.expert_rows else None,
         "decode_operations": _DECODE_OPERATIONS.get(problem.dtype)
         or _DECODE_OPERATIONS[f"int{problem.weight_bits}"],
         "x_bits": problem.activation_bits,
@@ -149,8 +154,15 @@ def _row_fields(problem: RowOp | Transfer) -> dict[str, Any]:
         operations += second_input + problem.int8_output * _ROW_WORK["quantize"][0]
     else:
         operations, exponentials, read, written = 2 * (size < 2), 0, max(size, 2.0), size
+    rows, rounds = problem.rows, np.zeros(0)
+    if isinstance(problem, Transfer) and problem.collective:
+        rounds = plan_links(problem).round_bytes
+        if problem.collective in ("all_to_all", "send"):  # a device handles only its own share
+            rows = ceil_div(rows, problem.devices)
     return {
-        "m": problem.rows,
+        "m": rows,
+        "link_rounds": len(rounds),
+        "link_bytes": float(rounds.sum(dtype=float)),
         "n": problem.width,
         "k": 1,
         "batch": 1,

@@ -60,10 +60,14 @@ def _attention(problem: Attention, wanted_tasks: int) -> Schedule:
 
 
 def _matmul(problem: Matmul, wanted_tasks: int) -> Schedule:
-    tile_m = ceil_div(problem.m, ceil_div(problem.m, 256))
-    column_tasks = ceil_div(2 * wanted_tasks, problem.batch * ceil_div(problem.m, tile_m))
+    groups = problem.expert_rows or (problem.m,)
+    longest, products = max(groups), problem.batch * (len(groups) - groups.count(0))
+    tile_m = ceil_div(longest, ceil_div(longest, 256))
+    column_tasks = ceil_div(2 * wanted_tasks, products * ceil_div(longest, tile_m))
     tile_n = min(1024 if problem.transpose_w else 256, round_up(ceil_div(problem.n, column_tasks), 64))
     # Long stretches of weights stream fastest. Only many float rows need a decoded tile that stays in L2.
     decoded = problem.activation_bits > 8 and tile_m > FEW_ROWS
     tile_k = 1024 if decoded else 16384 if tile_m <= 4 else 4096
-    return Schedule(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, split_k=0, order="columns", swizzle=1)
+    # An expert with one row tile has its weights read from end to end.
+    order = "rows" if problem.expert_rows and longest == tile_m else "columns"
+    return Schedule(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, split_k=0, order=order, swizzle=1)

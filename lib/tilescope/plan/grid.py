@@ -1,13 +1,14 @@
 """The plan of a matmul, a row operation or a transfer: a grid of equal tiles with ragged edges."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilescope.plan.defaults import cpu_schedule
-from tilescope.plan.tiling import Ints, ceil_div, check_count
+from tilescope.plan.tiling import Ints, ceil_div, check_count, unroll
 from tilescope.spec.errors import InputError
 from tilescope.spec.limits import MAX_TASKS
 from tilescope.spec.problem import Matmul, RowOp, Transfer
@@ -35,7 +36,8 @@ def grid_runs(extents: Any, tiles: Any) -> tuple[Ints, Ints]:
 class GridPlan:
     """A task is one tile of the output over one split of K, which it walks in steps of tile_k.
 
-    Row operations and transfers have a K of 1.
+    Row operations and transfers have a K of 1. In a grouped matmul the row tiles start afresh at each
+    expert, and a task's `batch` is its expert.
     """
 
     problem: Matmul | RowOp | Transfer
@@ -48,7 +50,28 @@ class GridPlan:
     @property
     def grid(self) -> tuple[int, int, int]:
         rows, columns, splits = map(ceil_div, self.extents, self.tile)
-        return rows, columns, splits
+        return rows if self.expert_tiles is None else self.expert_tiles.shape[1], columns, splits
+
+    @cached_property
+    def expert_tiles(self) -> Ints | None:
+        """Of a grouped matmul, [3, row tile]: its expert, its first row and its rows."""
+        if not isinstance(self.problem, Matmul) or not self.problem.expert_rows:
+            return None
+        counts, size = np.array(self.problem.expert_rows), self.tile[0]
+        expert, place = unroll(ceil_div(counts, size))
+        rows = np.minimum(counts[expert] - place * size, size)
+        return np.array([expert, rows.cumsum() - rows, rows])
+
+    def row_tile(self, index: Any) -> tuple[Any, Any]:
+        """The first row and the rows of one row tile, or of an array of them."""
+        if self.expert_tiles is not None:
+            return self.expert_tiles[1, index], self.expert_tiles[2, index]
+        return index * self.tile[0], np.minimum(self.tile[0], self.extents[0] - index * self.tile[0])
+
+    def row_tile_of(self, row: Any) -> Any:
+        if self.expert_tiles is None:
+            return row // self.tile[0]
+        return np.searchsorted(self.expert_tiles[1], row, "right") - 1
 
     @property
     def task_count(self) -> int:
@@ -56,8 +79,13 @@ class GridPlan:
         return self.batch * rows * columns * splits
 
     def runs(self) -> tuple[Ints, Ints]:
-        """Counts [run] and shapes [run, (rows, columns, K)] of the identical tasks: at most eight runs."""
-        counts, shapes = grid_runs(self.extents, self.tile)
+        """Counts [run] and shapes [run, (rows, columns, K)] of the identical tasks."""
+        if self.expert_tiles is None:
+            counts, shapes = grid_runs(self.extents, self.tile)
+        else:
+            heights, copies = np.unique(self.expert_tiles[2], return_counts=True)
+            counts, shapes = grid_runs([(rows, *self.extents[1:]) for rows in heights], self.tile)
+            counts = counts * copies[:, None]
         return counts[counts > 0] * self.batch, shapes[counts > 0]
 
     def tasks(self, begin: int = 0, end: int | None = None) -> NDArray[Any]:
@@ -73,9 +101,12 @@ class GridPlan:
         band, place = np.divmod(place, swizzle * inners)
         inner, outer = np.divmod(place, np.minimum(swizzle, outers - band * swizzle))
         outer += band * swizzle
-        first = np.array([inner, outer, split] if by_columns else [outer, inner, split]).T * self.tile
-        size = np.minimum(self.tile, self.extents - first)
-        (row, column, k), (height, width, depth) = first.T, size.T
+        down, across = (inner, outer) if by_columns else (outer, inner)
+        (row, height), column, k = self.row_tile(down), across * self.tile[1], split * self.tile[2]
+        width = np.minimum(self.tile[1], self.extents[1] - column)
+        depth = np.minimum(self.tile[2], self.extents[2] - k)
+        if self.expert_tiles is not None:
+            batch = self.expert_tiles[0, down]
         table = np.array([batch, row, height, column, width, k, k + depth, split], np.int32).T
         return np.ascontiguousarray(table).view(TASK)[:, 0]
 

@@ -20,6 +20,7 @@ PARTS = {  # of the predicted time; they add up to it
     "fill": "starting tasks, and filling and draining their pipelines",
     "idle": "cores with no task left",
     "merge": "merging the splits",
+    "link": "messages between devices",
 }
 
 
@@ -90,6 +91,7 @@ def break_down(priced: Priced, machine: Machine) -> Breakdown:
         "padding": padding,
     }
     parts |= {name: time * scale for name, time in causes.items()} | {"merge": priced.merge[0]}
+    parts["link"] = priced.link[0]
 
     busy = pipeline.on_pipe @ per_core(np.maximum(costs.core, full.busy / residents)) / priced.total[0]
     return Breakdown(

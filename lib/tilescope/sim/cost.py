@@ -14,6 +14,7 @@ import numpy as np
 from tilescope.plan.columns import CHOICES
 from tilescope.sim.attention_prices import attention_prices
 from tilescope.sim.grid import row_prices
+from tilescope.sim.links import link_us
 from tilescope.sim.matmul_prices import matmul_prices
 from tilescope.sim.pipeline import Floats, Pace, Pipeline
 from tilescope.sim.pipelines import pipeline_for
@@ -61,10 +62,11 @@ class Priced:
     prepare: Floats
     tasks: Floats
     merge: Floats
+    link: Floats  # of a collective: what its messages take beyond the tasks that copy them
 
     @property
     def total(self) -> Floats:
-        return self.launch + self.prepare + self.tasks + self.merge
+        return self.launch + self.prepare + self.tasks + self.merge + self.link
 
 
 def price(work: Work, machine: Machine, kernel: Kernel | None = None) -> Priced:
@@ -110,9 +112,11 @@ def price(work: Work, machine: Machine, kernel: Kernel | None = None) -> Priced:
     merge = (kernel.merge_us + problems.merge_bytes / rates.l2) * (problems.merge_bytes > 0)
     launch = np.maximum(kernel.launch_us, kernel.host_us - prepare - tasks - merge)
     launch = np.where(problems.fused == 1, min(machine.dispatch_us, kernel.launch_us), launch)
-    return Priced(
-        work, pipeline, prices, costs, depths, full, tail, waves, tail_speed, launch, prepare, tasks, merge
-    )
+    link = 0 * tasks
+    if work.op == "row" and problems.link_rounds.any():
+        link = np.maximum(link_us(machine, problems.link_rounds, problems.link_bytes) - tasks, 0)
+    times = launch, prepare, tasks, merge, link
+    return Priced(work, pipeline, prices, costs, depths, full, tail, waves, tail_speed, *times)
 
 
 def _crowded(costs: Cost, active: Any, cores: int) -> Floats:

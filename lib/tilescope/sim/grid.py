@@ -22,7 +22,12 @@ def grid_work(op: str, family: KernelName, problems: Columns, machine: Machine) 
     split = np.where(problems.split_k > 0, problems.split_k, problems.k)
     tiles = np.minimum(np.stack([problems.tile_m, problems.tile_n, split], axis=1), extents)
     problems.grid = grid = ceil_div(extents, tiles)
-    problems.tasks = grid.prod(axis=1, dtype=float) * problems.batch
+    problems.row_tiles = grid[:, 0].astype(float)  # in each product; the mean, if they differ
+    grouped = np.flatnonzero(problems.grouped) if op == "matmul" else np.zeros(0, np.int64)
+    for row in grouped.tolist():
+        expert_rows = np.array(problems.grouped[row].expert_rows)
+        problems.row_tiles[row] = ceil_div(expert_rows, tiles[row, 0]).sum() / problems.batch[row]
+    problems.tasks = np.rint(problems.row_tiles * problems.batch) * grid[:, 1] * grid[:, 2]
     check_count(int(problems.tasks.max()), _MOST_TASKS, "tasks", "use larger tiles")
     dispatched = (problems.pipeline == 1) & (machine.kind == "ascend")
     counts: Any
@@ -35,13 +40,18 @@ def grid_work(op: str, family: KernelName, problems: Columns, machine: Machine) 
             # A merged task holds whole tiles and edges alike, so all are priced at the mean.
             counts[mixed], shapes = 0, shapes.astype(float)
             counts[mixed, 0], shapes[mixed, 0] = grid[mixed].prod(axis=1), (extents / grid)[mixed]
+    counts = counts * problems.batch[:, None].astype(float)
+    if len(grouped):  # the experts' tasks have any number of rows, and are priced at the mean
+        counts[grouped], shapes = 0, shapes.astype(float)
+        counts[grouped, 0], shapes[grouped, 0] = problems.tasks[grouped], (extents / grid)[grouped]
+        shapes[grouped, 0, 0] = (problems.mean_m / problems.row_tiles)[grouped]
     problem, place = np.nonzero(counts[:, ::-1])  # edges first, since the last task is most likely whole
     place = counts.shape[1] - 1 - place
     rows, columns, depth = shapes[problem, place].T
     walked = tiles[problem, 2] if machine.kind == "gpu" else depth
     steps = np.ceil(walked / np.maximum(problems.tile_k[problem], 1))
     kinds = Columns(problem=problem, key=-place, rows=rows, columns=columns, depth=depth / steps)
-    count = counts[problem, place] * problems.batch[problem].astype(float)
+    count = counts[problem, place]
 
     problems.residents = residents(op, problems, machine, kernel)
     problems.bundle = np.ones(len(problems))
@@ -93,7 +103,7 @@ def grid_kind_keys(work: Work, tasks: Any) -> Ints:
 
 
 def _matmul_totals(problems: Columns, machine: Machine) -> None:
-    m, n, k = (problems.batch * 1.0 * problems.m, problems.n * 1.0, problems.k * 1.0)
+    m, n, k = (problems.batch * problems.mean_m, problems.n * 1.0, problems.k * 1.0)
     problems.x_bytes = problems.x_bits / 8
     if machine.kind == "cpu":  # the C kernels take float32 or int8, and give float32
         problems.x_bytes = np.where(problems.x_bits == 8, 1.0, 4.0)

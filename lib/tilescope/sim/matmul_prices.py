@@ -20,9 +20,9 @@ def _matmul_traffic(problems: Columns, rates: Rates) -> tuple[Any, Any, Any]:
     finds the other operand if all of it fits.
     """
     by_columns = problems.order == CHOICES["order"].index("columns")
-    x = problems.k * problems.x_bytes * problems.m
+    x = problems.k * problems.x_bytes * problems.mean_m
     w = problems.k * problems.w_bytes * problems.n
-    rows, columns, splits = problems.grid.T
+    rows, (columns, splits) = problems.row_tiles, problems.grid.T[1:]
     outer, inner = np.where(by_columns, w, x), np.where(by_columns, x, w)
     outers, inners = np.where(by_columns, columns, rows), np.where(by_columns, rows, columns)
     wave = np.maximum(rates.machine.cores * problems.residents / splits, 1)
@@ -62,7 +62,7 @@ def matmul_prices(work: Work, rates: Rates) -> Prices:
     in_order = own.nz & (machine.kind == "ascend")
     x_waste, w_waste = np.array(rates.waste(x_row)), np.array(rates.waste(w_row)) * (1 - in_order)
     # On the chip each operand counts by its share of a tile, and in main memory by its share of the problem.
-    x_whole, w_whole = own.m * own.x_bytes, own.n * own.w_bytes
+    x_whole, w_whole = own.mean_m * own.x_bytes, own.n * own.w_bytes
     x_share = np.array([x_size / step_size, x_whole / (x_whole + w_whole)])
     waste = x_share * x_waste + (1 - x_share) * w_waste
     result = kinds.rows * kinds.columns * np.where(own.grid[:, 2] > 1, 4, own.y_bytes * (1 + own.accumulate))

@@ -1,8 +1,8 @@
 """One problem, or a list of named ones, simulated on a machine."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 from tilescope.plan.buffers import BufferReport, check_buffers, format_fields
 from tilescope.plan.columns import schedule_at
@@ -18,12 +18,13 @@ from tilescope.sim.explain import (
     single_changes,
 )
 from tilescope.sim.layout import lay_out
+from tilescope.sim.links import lay_out_links, on_links, step_spans
 from tilescope.sim.lowering import NO_SCHEDULE, lower, resolve_all
 from tilescope.sim.machines import MachineLike, get_machine
 from tilescope.sim.timeline import MAX_SLICES, Timeline, join_timelines
 from tilescope.spec.errors import InputError
 from tilescope.spec.machine import KernelName, Machine
-from tilescope.spec.problem import Attention, Matmul, Problem
+from tilescope.spec.problem import Attention, Matmul, Problem, Transfer
 from tilescope.spec.schedule import Schedule
 
 
@@ -117,10 +118,12 @@ class Simulation:
     def error_percent(self) -> float | None:
         """The mean error found for this machine and family of kernels; None if nothing was measured."""
         found = self.machine.accuracy.get(self.family)
-        return found.error if found and not found.borrowed_from else None
+        return found.error if found and not found.borrowed_from and not on_links(self.problem) else None
 
     @property
     def error_note(self) -> str:
+        if on_links(self.problem):
+            return "There is no measurement of the links to check this time against."
         # A library's error was found with the library's own tiles.
         tiled = (self.given.tile_q or self.given.tile_kv) is not None
         return describe_error(self.machine, self.family, tiled and self.schedule.kernel == "library")
@@ -130,19 +133,37 @@ class Simulation:
         return self.draw()
 
     def draw(self, max_slices: int = MAX_SLICES) -> Timeline:
+        if isinstance(self.problem, Transfer) and self.problem.collective:
+            return lay_out_links(self.problem, self.machine, float(self.priced.launch[0]), self.predicted_us)
         return lay_out(self.problem, self.schedule, self.machine, self.priced, max_slices)
 
 
 @dataclass(frozen=True, eq=False)
 class Simulations:
-    """Named problems that run one after another."""
+    """Named problems that run one after another. Given `edges`, collectives run beside the others."""
 
     steps: dict[str, Simulation]
     machine: Machine
+    edges: Sequence[tuple[str, str]] | None = None  # (maker, reader) of each result
+
+    @cached_property
+    def spans(self) -> dict[str, tuple[float, float]]:
+        """When each step starts and ends."""
+        times = {name: (step.problem, step.predicted_us) for name, step in self.steps.items()}
+        return step_spans(times, self.edges)
 
     @property
     def predicted_us(self) -> float:
-        return sum(step.predicted_us for step in self.steps.values())
+        return max(end for _, end in self.spans.values())
+
+    @property
+    def link_us(self) -> float:
+        return sum(step.predicted_us for step in self.steps.values() if on_links(step.problem))
+
+    @property
+    def hidden_us(self) -> float:
+        """The time during which the cores and the links both work."""
+        return max(sum(step.predicted_us for step in self.steps.values()) - self.predicted_us, 0)
 
     @property
     def flops(self) -> float:
@@ -164,7 +185,11 @@ class Simulations:
     def explanation(self) -> str:
         step = self.steps[self.slowest]
         share = step.predicted_us / self.predicted_us
-        return f"{self.slowest} takes {share:.0%} of the time, and is b{step.explanation[1:]}"
+        words = f"{self.slowest} takes {share:.0%} of the time, and is b{step.explanation[1:]}"
+        if self.link_us:
+            hidden = self.hidden_us / self.link_us
+            words += f" The links take {format_us(self.link_us)}, and {hidden:.0%} of that is hidden."
+        return words
 
     @property
     def error_percent(self) -> float | None:
@@ -172,10 +197,12 @@ class Simulations:
         known = [(step.predicted_us, step.error_percent) for step in self.steps.values()]
         time = sum(time for time, error in known if error is not None)
         weighted = sum(time * error for time, error in known if error is not None)
-        return weighted / time if time > self.predicted_us / 2 else None
+        return weighted / time if time > self.predicted_us / 2 and not self.link_us else None
 
     @property
     def error_note(self) -> str:
+        if self.link_us:
+            return "There is no measurement of several devices to check this time against."
         if (error := self.error_percent) is None:
             return f"There is no measurement on {self.machine.name} to check most of this time against."
         return f"The model's mean error is {error:.0f}% on these kernels singly; their sum was not measured."
@@ -183,7 +210,9 @@ class Simulations:
     @cached_property
     def timeline(self) -> Timeline:
         each = MAX_SLICES // len(self.steps)
-        return join_timelines({name: step.draw(each) for name, step in self.steps.items()})
+        draw = cache(lambda step: step.draw(each))  # equal chunks share a Simulation
+        starts = {name: start for name, (start, _) in self.spans.items()}
+        return join_timelines({name: draw(step) for name, step in self.steps.items()}, starts)
 
 
 def simulate(problem: Problem, schedule: Schedule | None = None, machine: MachineLike = "cpu") -> Simulation:
@@ -201,6 +230,7 @@ def simulate(problem: Problem, schedule: Schedule | None = None, machine: Machin
 def simulate_all(
     steps: Mapping[str, Problem] | Iterable[tuple[str, Problem, Schedule | None]],
     machine: MachineLike = "cpu",
+    edges: Sequence[tuple[str, str]] | None = None,
 ) -> Simulations:
     """`steps` is (name, problem, schedule) for each, in order; or problems by name, for default schedules."""
     machine = get_machine(machine)
@@ -208,16 +238,17 @@ def simulate_all(
         [(name, problem, None) for name, problem in steps.items()] if isinstance(steps, Mapping) else steps
     )
     done: dict[str, Simulation] = {}
+    once = cache(simulate)
     for name, problem, schedule in listed:
         if name in done:
             raise InputError(f"two steps are called {name!r}; give each its own name")
         try:
-            done[name] = simulate(problem, schedule, machine)
+            done[name] = once(problem, schedule, machine)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
     if not done:
         raise InputError("there are no steps to simulate")
-    return Simulations(done, machine)
+    return Simulations(done, machine, edges)
 
 
 @dataclass(frozen=True)
@@ -260,4 +291,5 @@ def compare(first: Simulation | Simulations, second: Simulation | Simulations) -
 
 def _step_times(side: Simulation | Simulations) -> dict[str, float]:
     steps = side.steps if isinstance(side, Simulations) else {side.problem.op: side}
-    return {name: step.predicted_us for name, step in steps.items()}
+    hidden = {"overlap": -side.hidden_us} if isinstance(side, Simulations) and side.link_us else {}
+    return {name: step.predicted_us for name, step in steps.items()} | hidden

@@ -19,6 +19,8 @@ KINDS: dict[str, tuple[str, str]] = {
     "task": ("a task", "task"),
     "more": ("further tasks, not drawn singly", "task"),
     **STAGES,
+    "latency": ("wait for a message to arrive", "overhead"),
+    "send": ("send over the link", "link"),
 }
 KIND_NAMES = tuple(KINDS)
 NONE = -1
@@ -49,6 +51,9 @@ class Lane(NamedTuple):
         return core + self.pipe
 
 
+LINK_LANE = Lane(NONE, 0, "link")
+
+
 class Operation(NamedTuple):
     name: str
     start_us: float
@@ -77,7 +82,7 @@ class Timeline:
 
     @property
     def end_us(self) -> float:
-        return self.operations[-1].end_us
+        return max(operation.end_us for operation in self.operations)
 
     def to_perfetto(self) -> str:
         """JSON in Chrome's trace event format, which ui.perfetto.dev opens. A core is a process."""
@@ -105,24 +110,23 @@ class Timeline:
         return json.dumps({"traceEvents": events, "displayTimeUnit": "ns", "otherData": notes})
 
 
-def join_timelines(timelines: Mapping[str, Timeline]) -> Timeline:
-    """One after another, on shared lanes."""
+def join_timelines(timelines: Mapping[str, Timeline], starts: Mapping[str, float]) -> Timeline:
+    """On shared lanes, each from its start."""
     parts = list(timelines.values())
     lanes = sorted(dict.fromkeys(lane for part in parts for lane in part.lanes), key=lambda lane: lane[:2])
     reasons = list(dict.fromkeys(reason for part in parts for reason in part.reasons))
     lane_places = {lane: place for place, lane in enumerate(lanes)}
-    pieces, operations, clock = [], [], 0.0
+    pieces, operations = [], []
     for place, (name, part) in enumerate(timelines.items()):
         piece = part.slices.copy()
         piece["lane"] = np.array([lane_places[lane] for lane in part.lanes])[piece["lane"]]
         piece["wait"] = np.array([*map(reasons.index, part.reasons), NONE])[piece["wait"]]
-        piece["start_us"] += clock
+        piece["start_us"] += starts[name]
         piece["operation"] = place
         pieces.append(piece)
-        operations.append(Operation(name, clock, clock + part.end_us))
-        clock += part.end_us
+        operations.append(Operation(name, starts[name], starts[name] + part.end_us))
     left_out = " ".join(f"{name}: {part.left_out}" for name, part in timelines.items() if part.left_out)
-    stretch = sum(part.stretch * part.end_us for part in parts) / clock
+    stretch = sum(part.stretch * part.end_us for part in parts) / sum(part.end_us for part in parts)
     return Timeline(
         parts[0].machine,
         np.concatenate(pieces),

@@ -115,6 +115,8 @@ class Experiment(Value):
                 owner = _owner(name, op)
                 is_text = isinstance(found, str) and name not in LENGTH_FIELDS
                 parts[owner][name] = from_text(name, fields_for(op)[name], found) if is_text else found
+        if "expert_rows" in given and "m" not in given and parts["problem"]["expert_rows"] is not None:
+            parts["problem"].pop("m", None)
         if "kv_len" in fields_for(op):
             _settle_lengths(parts["problem"], given, Experiment(seed=parts["self"].get("seed", 0)).seed)
         problem = PROBLEMS[op](**parts["problem"])

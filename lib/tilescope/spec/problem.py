@@ -1,14 +1,15 @@
 """A Problem is one of four operations. Attention, the largest, has its own file."""
 
 from math import isqrt
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from tilescope.spec.attention import Attention
 from tilescope.spec.errors import InputError
 from tilescope.spec.formats import FloatName, FormatName
 from tilescope.spec.limits import MAX_BATCH, MAX_DIMENSION
+from tilescope.spec.links import MAX_DEVICES, Algorithm, Collective, even_shares
 from tilescope.spec.value import Value, knob
 
 __all__ = ["MATMUL_BITS", "Attention", "Matmul", "Problem", "RowOp", "Transfer"]
@@ -35,6 +36,9 @@ class Matmul(Value):
     n: int = knob(512, "Outputs", ge=1, le=MAX_DIMENSION)
     k: int = knob(512, "Inputs, which are summed over", ge=1, le=MAX_DIMENSION)
     batch: int = knob(1, "Independent products: one for each head", ge=1, le=MAX_BATCH)
+    expert_rows: tuple[Annotated[int, Field(ge=0)], ...] | None = knob(
+        None, "Grouped matmul: the rows of x, in order, that each expert's w multiplies", max_length=MAX_BATCH
+    )
     dtype: MatmulFormat = knob("w8a8", "A float format, or the bits of weights and activations")
     group: int | None = knob(None, "Weights that share a scale; a whole row if not given", ge=1)
     symmetric: bool = knob(True, "Quantise around zero, with no zero points")
@@ -49,6 +53,22 @@ class Matmul(Value):
         1.0, "Share of the weight bytes left by offline compression", kinds=("ascend",), gt=0, le=1
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _count_rows(cls, given: Any) -> Any:
+        rows = given.get("expert_rows") if isinstance(given, dict) else None
+        countable = isinstance(rows, tuple | list) and all(isinstance(count, int) for count in rows)
+        return {"m": max(sum(rows or ()), 1)} | given if countable else given
+
+    @model_validator(mode="after")
+    def _check_groups(self) -> Self:
+        if self.expert_rows is not None and (sum(self.expert_rows), self.batch) != (self.m, 1):
+            raise InputError(
+                f"expert_rows add up to {sum(self.expert_rows):,}; they must add up to m ({self.m:,}), "
+                "and batch must be 1"
+            )
+        return self
+
     @model_validator(mode="after")
     def _check_quantisation(self) -> Self:
         if self.group is not None and self.weight_bits > 8:
@@ -56,6 +76,11 @@ class Matmul(Value):
         if self.static and self.activation_bits > 8:
             raise InputError(f"static needs int8 activations (w8a8 or w4a8), not {self.dtype}")
         return self
+
+    @property
+    def matrices(self) -> int:
+        """In w: one for each product, or for each expert."""
+        return len(self.expert_rows) if self.expert_rows else self.batch
 
     @property
     def weight_bits(self) -> int:
@@ -146,7 +171,7 @@ def check_rotated(rotated: int, width: int, pairing: str) -> None:
 
 
 class Transfer(Value):
-    """Rows moved from one place in memory to another, with no arithmetic but rounding."""
+    """Rows moved within memory, with no arithmetic but rounding; or between devices, by a collective."""
 
     op: Literal["transfer"] = "transfer"
     kind: Literal["copy", "transpose", "scatter", "join"] = knob(
@@ -159,6 +184,43 @@ class Transfer(Value):
     inner: int | None = knob(
         None, "transpose: rows [outer, inner] become [inner, outer]; as square as can be if not given", ge=1
     )
+
+    collective: Collective | None = knob(
+        None, "The rows, which are those of the whole tensor, cross the links"
+    )
+    devices: int = knob(2, "Devices that take part in the collective", ge=2, le=MAX_DEVICES)
+    algorithm: Algorithm = knob("ring", "Pieces go round a ring, or direct to every device at once")
+    shares: tuple[Annotated[int, Field(ge=0)], ...] | None = knob(
+        None, "Rows of each device, or in all_to_all from each to each; as even as can be if not given"
+    )
+
+    @model_validator(mode="after")
+    def _check_collective(self) -> Self:
+        for name, field in type(self).model_fields.items():
+            if getattr(self, name) != field.default and not self.uses(name):
+                reason = "does not apply to this" if self.collective else "needs a"
+                raise InputError(f"{name} {reason} collective; leave it out")
+        if self.collective and self.dtype in ("fp8", "int4"):
+            raise InputError(f"dtype is {self.dtype}, but a link carries f32, f16, bf16 or int8")
+        if self.shares is not None and (len(self.shares), sum(self.shares)) != (self._pieces, self.rows):
+            raise InputError(f"shares must be {self._pieces} numbers that add up to rows ({self.rows:,})")
+        return self
+
+    def uses(self, name: str) -> bool:
+        """Whether a field means anything, with this collective or with none."""
+        if name == "shares":
+            return self.collective not in (None, "broadcast")
+        if name in ("devices", "algorithm"):
+            return self.collective is not None
+        return self.collective is None or name not in ("kind", "layout", "inner")
+
+    @property
+    def row_shares(self) -> tuple[int, ...]:
+        return self.shares or even_shares(self.rows, self._pieces)
+
+    @property
+    def _pieces(self) -> int:
+        return self.devices * (self.devices if self.collective == "all_to_all" else 1)
 
     @model_validator(mode="after")
     def _check_inner(self) -> Self:

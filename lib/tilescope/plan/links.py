@@ -1,0 +1,58 @@
+"""The plan of a collective: the rows that each device sends and receives, round by round."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilescope.plan.tiling import Ints
+from tilescope.spec.formats import FORMATS
+from tilescope.spec.links import even_shares
+from tilescope.spec.problem import Transfer
+
+SCALE_BYTES = 4  # an int8 row travels with its float32 scale
+
+
+@dataclass(frozen=True, eq=False)
+class LinkPlan:
+    """A round's messages travel at once, and the next round waits for all of them."""
+
+    sent: Ints  # [round, device]: bytes
+    received: Ints
+
+    @property
+    def round_bytes(self) -> Ints:
+        """[round]: through the busiest link, in its busier direction."""
+        return np.asarray(np.maximum(self.sent, self.received).max(axis=1))
+
+
+def plan_links(problem: Transfer) -> LinkPlan:
+    devices, shares, ring = problem.devices, np.array(problem.row_shares), problem.algorithm == "ring"
+    device, hop = np.arange(devices), np.arange(1, devices)[:, None]
+    rounds: list[tuple[Ints, Ints]] = []
+
+    def add(rows: Ints, source: Ints) -> None:
+        """[hop, device]: the rows that it sends, and the device from which it receives."""
+        arriving = np.take_along_axis(rows, np.broadcast_to(source, rows.shape) % devices, axis=1)
+        if ring:
+            rounds.extend(zip(rows, arriving, strict=True))
+        else:
+            rounds.append((rows.sum(axis=0), arriving.sum(axis=0)))
+
+    source = device - (1 if ring else hop)
+    if problem.collective == "send":
+        add(shares[None], device - 1)
+    if problem.collective == "all_to_all":  # in each round, to the device that is so many places on
+        add(shares.reshape(devices, devices)[device, (device + hop) % devices], device - hop)
+    if problem.collective == "broadcast":  # scatter, then gather
+        shares = np.array(even_shares(problem.rows, devices))
+        add(shares[hop] * (device == 0), device - hop)
+    if problem.collective in ("reduce_scatter", "all_reduce"):
+        add(shares[(device - hop if ring else device + hop) % devices], source)
+    if problem.collective in ("all_gather", "all_reduce", "broadcast"):
+        rows = shares[(device - (hop - 1) * ring) % devices]
+        if problem.collective == "broadcast":  # the first device has it all already
+            rows = rows * ((device + (1 if ring else hop)) % devices != 0)
+        add(rows, source)
+    row_bytes = FORMATS[problem.dtype].bytes_for(problem.width) + SCALE_BYTES * (problem.dtype == "int8")
+    sent, received = np.array(rounds).swapaxes(0, 1) * row_bytes
+    return LinkPlan(sent, received)
