@@ -1,10 +1,10 @@
-"""The tuner against an exhaustive search and Optuna's TPE, on the C kernels. It takes about three minutes.
+"""The tuner against an exhaustive search and Optuna's TPE, on the C kernels. It takes about five minutes.
 
     python tests/benchmarks/tuning.py [NAME ...]
 
 All three use one worker that already holds the data, and check each candidate before they time it. The
-exhaustive search and TPE take the median of five samples. TPE's trials are replayed from the exhaustive
-search, with the time that each took there plus Optuna's own.
+exhaustive search and TPE take the median of five samples; the exhaustive search then times its best twelve
+again. TPE's trials are replayed from it, with the time that each took there plus Optuna's own.
 """
 
 import statistics
@@ -14,6 +14,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import optuna
 
 import tilescope as ts
@@ -30,7 +31,7 @@ PROBLEMS = {
     "decode-long": QWEN | {"kv_len": 6000, "dtype": "int8"},
     "decode-ragged": QWEN | {"batch": 12, "kv_len": "lognormal(400, 0.8)", "dtype": "int4"},
     "mla": MLA | {"batch": 2, "kv_len": 1500},
-    "prefill": {"heads": 4, "kv_heads": 1, "head_dim": 64, "kv_len": 500, "q_len": 500},
+    "prefill": {"heads": 4, "kv_heads": 1, "head_dim": 64, "kv_len": 380, "q_len": 380},
     "chunk": {"heads": 8, "kv_heads": 2, "head_dim": 128, "kv_len": 1000, "q_len": 32},
     "window": {"heads": 2, "kv_heads": 1, "head_dim": 64, "kv_len": 1000, "q_len": 1000, "window": 128},
     "w8a8": {"m": 96, "n": 1536, "k": 1024},
@@ -58,14 +59,17 @@ class Watched(ProcessBench):
 
 
 def interleaved(bench, experiment, schedules, rounds):
-    """Each schedule's median time, and the seconds that were spent on it."""
-    times, seconds = defaultdict(list), defaultdict(float)
-    for _ in range(rounds):
-        for schedule in schedules:
+    """Each schedule's time against the first's, and the seconds that were spent on it."""
+    times, seconds = np.zeros((len(schedules), rounds)), defaultdict(float)
+    for repeat in range(rounds):
+        order = np.random.default_rng(repeat).permutation(len(schedules))
+        for place in order:
             start = time.perf_counter()
-            times[schedule].append(bench.sample(experiment, schedule, {}, quiet).time_us)
-            seconds[schedule] += time.perf_counter() - start
-    return {schedule: statistics.median(found) for schedule, found in times.items()}, seconds
+            times[place, repeat] = bench.sample(experiment, schedules[place], {}, quiet).time_us
+            seconds[schedules[place]] += time.perf_counter() - start
+    # Against the rest of its round, since the computer's speed drifts.
+    paces = np.median(times / np.median(times, axis=0), axis=1)
+    return dict(zip(schedules, paces / paces[0], strict=True)), seconds
 
 
 def tune_afresh(bench, experiment):
@@ -101,8 +105,8 @@ def first_within(log, losses, limit):
     for at, schedule, time_us in log:
         best = min(best, (time_us, schedule), key=lambda pair: pair[0])
         if losses[best[1]] <= limit:
-            break
-    return at
+            return at
+    return log[-1][0]
 
 
 def race(name):
@@ -118,13 +122,13 @@ def race(name):
         first = runs[0][0].main
         everyone = [first.current, *map(first.ranking.schedule, range(first.ranking.legal))]
         times, seconds = interleaved(bench, experiment, everyone, SAMPLES)
-        leaders = [*sorted(times, key=times.get)[:12], *(run[0].best for run in runs), first.current]
-        exact, _ = interleaved(bench, experiment, list(dict.fromkeys(leaders)), 21)
+        leaders, more = interleaved(bench, experiment, sorted(times, key=times.get)[:12], 15)
+        # The choices are judged by fresh samples, since the best of many noisy ones is flattered.
+        choices = [min(leaders, key=leaders.get), first.current, *(run[0].best for run in runs), *leaders]
+        exact, _ = interleaved(bench, experiment, list(dict.fromkeys(choices)), 21)
     finally:
         bench.close()
-    drift = statistics.median(exact[each] / times[each] for each in exact)
-    best = min(exact.values())
-    losses = {each: max(exact.get(each, times[each] * drift) / best - 1, 0) for each in times}
+    losses = {each: max(exact.get(each, times[each] * exact[first.current]) - 1, 0) for each in times}
     loss = statistics.median(losses[run[0].best] for run in runs)
     ours = statistics.median(run[1] for run in runs)
     tpe = [tpe_log(first.ranking.space, times, seconds, seed) for seed in range(TPE_SEEDS)]
@@ -134,7 +138,7 @@ def race(name):
         "loss %": 100 * loss,
         "worst loss %": 100 * max(losses[run[0].best] for run in runs),
         "seconds": ours,
-        "of exhaustive": ours / sum(seconds.values()),
+        "of exhaustive": ours / (sum(seconds.values()) + sum(more.values())),
         "to 3%: ours s": statistics.median(first_within(run[2], losses, CLOSE) for run in runs),
         "TPE s": statistics.median(first_within(log, losses, CLOSE) for log in tpe),
         "TPE as close s": statistics.median(first_within(log, losses, loss) for log in tpe),
@@ -156,13 +160,9 @@ def main(names):
             flush=True,
         )
     total = {key: sum(row[key] for row in rows) for key in rows[0]}
-    print(
-        f"Within 3% of the exhaustive best: {sum(row['loss %'] <= 100 * CLOSE for row in rows)} of {len(rows)}"
-    )
+    print(f"Within 3% of the best: {sum(row['loss %'] <= 100 * CLOSE for row in rows)} of {len(rows)}")
     print(f"Share of the exhaustive time: {total['of exhaustive'] / len(rows):.3f} (target 0.1)")
-    print(
-        f"Time to first get within 3%, over TPE's: {total['to 3%: ours s'] / total['TPE s']:.2f} (target 0.5)"
-    )
+    print(f"Time to first be within 3%, over TPE's: {total['to 3%: ours s'] / total['TPE s']:.2f} (<= 0.5)")
     print(f"Whole search, over TPE's time to get as close: {total['seconds'] / total['TPE as close s']:.2f}")
     print(f"Winners in the first run's ties: {total['in ties']} of {REPEATS * len(rows)} (target 90%)")
 

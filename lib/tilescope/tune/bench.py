@@ -73,7 +73,7 @@ class ProcessBench(Benches):
     def sample(
         self, experiment: Experiment, schedule: Schedule, parameters: Mapping[str, Any], progress: Progress
     ) -> Sample:
-        """A failure that an earlier candidate may have caused, as by spoiling a device, gets a new process."""
+        """A failure that an earlier candidate may have caused is tried again in a new process."""
         self._set_up(experiment, progress)
         was_used, had_failed, self._used = self._used, self._has_failed, True
         knobs = schedule.model_dump(exclude_none=True)

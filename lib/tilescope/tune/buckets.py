@@ -1,4 +1,4 @@
-"""Builds a dispatch table: a few schedules that between them serve every bucket nearly as well as its best."""
+"""Builds a dispatch table: a few schedules that serve every bucket nearly as well as its own best."""
 
 from collections.abc import Sequence
 

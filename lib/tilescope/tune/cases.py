@@ -1,4 +1,4 @@
-"""Turns a search into the single problems that are tuned: a layer's operations, buckets, or kinds of cache."""
+"""The single problems that a search tunes: a layer's operations, buckets, or kinds of cache."""
 
 from dataclasses import dataclass, field, replace
 from itertools import product

@@ -70,7 +70,7 @@ def take_timings(outcome: Outcome, times: dict[Schedule, list[float]], current: 
         record.times[DEVICE] += repeats
     if current in outcome.records:
         outcome.current = current
-    outcome.settle(DEVICE, [each for each in outcome.records if outcome.may_win(each)])
+    outcome.settle(DEVICE, [each for each in outcome.records if outcome.may_win(each)], paired=False)
 
 
 def _rounded(problem: Problem | Any) -> Any:

@@ -1,6 +1,7 @@
-"""Everything about a case that needs no measurement: its candidates, their ranking, and what rewrites give."""
+"""What needs no measurement: a case's candidates, their ranking, and what rewrites would give."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ def rank_case(
 ) -> Outcome:
     """With `needs_data`, a problem too large for this computer is replaced by the sample that would run."""
     sample = sample_to_run(case.experiment.problem) if needs_data else None
-    problem = sample.problem if sample else case.experiment.problem
+    problem: Any = sample.problem if sample else case.experiment.problem
     given = case.experiment.schedule
     current = current_schedule(problem, given, target, machine, case.allowed)
     if listed:

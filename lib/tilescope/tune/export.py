@@ -28,10 +28,18 @@ def dispatch_json(tuning: Tuning) -> str:
     return json.dumps(tuning.table.model_dump(exclude_none=True), indent=1) + "\n"
 
 
+def is_triton(tuning: Tuning) -> bool:
+    return any(knob.name in _LAUNCH_OPTIONS for knob in tuning.main.target.knobs.values())
+
+
+def is_pypto(tuning: Tuning) -> bool:
+    return tuning.best is not None and tuning.best.pipeline == "dispatched"
+
+
 def triton_configs(tuning: Tuning) -> str:
     """The table's schedules; or the winner and its ties. After a simulation, the likeliest rivals."""
     main = _with_winner(tuning)
-    if not {knob.name for knob in main.target.knobs.values()} & {*_LAUNCH_OPTIONS}:
+    if not is_triton(tuning):
         raise InputError("a triton.Config list needs a Triton profile, such as triton-matmul or triton-paged")
     if tuning.table:
         schedules = [bucket.schedule for bucket in tuning.table.buckets]
@@ -53,7 +61,7 @@ def triton_configs(tuning: Tuning) -> str:
 def pypto_settings(tuning: Tuning) -> str:
     """For each operation: the arguments of set_cube_tile_shapes, set_vec_tile_shapes and set_pass_options."""
     main = _with_winner(tuning)
-    if main.ties[0].pipeline != "dispatched":
+    if not is_pypto(tuning):
         raise InputError("PyPTO tile settings need a PyPTO profile, such as pypto-mla")
     if tuning.table:
         pairs = zip(tuning.outcomes, tuning.table.buckets, strict=True)

@@ -57,4 +57,4 @@ def choose(everyone: Sequence[Point]) -> Point:
     if not own.outcome.is_measured:
         return fastest if fastest.time_us * (1 + WORTH_SAYING) < own.time_us else own
     timings = [each.outcome.samples(each.outcome.ties[0]) for each in (own, fastest)]
-    return fastest if is_slower(timings[0], timings[1], 2 * MARGIN) else own  # they were not interleaved
+    return fastest if is_slower(timings[0], timings[1], paired=False, margin=2 * MARGIN) else own

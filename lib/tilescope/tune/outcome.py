@@ -17,7 +17,7 @@ from tilescope.tune.cases import Case
 from tilescope.tune.profile import Operation
 from tilescope.tune.ranking import Ranking
 from tilescope.tune.space import Row
-from tilescope.tune.ties import MARGIN, tied_for_first
+from tilescope.tune.ties import LIKELY, MARGIN, tied_for_first
 
 MOST_SIMULATED_TIES = 64
 Status = Literal["best", "tie", "slower", "timed", "rejected", "simulated", "illegal"]
@@ -30,6 +30,7 @@ class Record:
     times: dict[str, list[float]] = field(default_factory=dict)  # microseconds, by phase
     reason: str = ""  # why it was rejected
     storage_error: float | None = None
+    batch: int = 0  # of the screening; the first is the same in every run
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Outcome:
 
     def time_us(self, schedule: Schedule | None) -> float | None:
         if schedule is None or not self.is_measured:
-            return schedule and self.predicted_us(schedule)
+            return self.predicted_us(schedule) if schedule else None
         return median(times) if (times := self.samples(schedule)) else None
 
     def samples(self, schedule: Schedule) -> list[float]:
@@ -123,19 +124,27 @@ class Outcome:
         keeps_to = all(getattr(schedule, name) in values for name, values in self.case.allowed.items())
         return self.is_ranked(schedule) or (schedule == self.current and keeps_to)
 
-    def preference(self, schedule: Schedule) -> int:
+    def preference(self, schedule: Schedule) -> tuple[int, int]:
         """Among equals, the current config stays; after it, the simulator decides. So noise does not."""
-        return -1 if schedule == self.current else self._place(schedule) or 0
+        batch = self.records[schedule].batch if schedule in self.records else 0
+        return batch, -1 if schedule == self.current else self._place(schedule) or 0
 
-    def settle(self, phase: str, contenders: Sequence[Schedule]) -> None:
+    def settle(self, phase: str, contenders: Sequence[Schedule], paired: bool) -> None:
         """Names the winner and its ties from one phase's samples."""
         timings = [self.records[each].times[phase] for each in contenders]
-        tied = {contenders[place]: median(timings[place]) for place in tied_for_first(timings)}
-        level = [
-            contenders[place] for place in tied_for_first(timings, MARGIN / 4) if contenders[place] in tied
-        ]
+        tied = [contenders[at] for at in tied_for_first(timings, paired)]
+        level = [contenders[at] for at in tied_for_first(timings, paired, MARGIN / 4, LIKELY)]
         winner = min(level, key=self.preference)
-        self.final, self.ties = phase, sorted(tied, key=lambda each: (each != winner, tied[each]))
+        if (
+            self.current
+            and self.current in tied
+            and (self._median(self.current, phase) <= self._median(winner, phase))
+        ):
+            winner = self.current
+        self.final, self.ties = phase, sorted(tied, key=lambda each: each != winner)
+
+    def _median(self, schedule: Schedule, phase: str) -> float:
+        return median(self.records[schedule].times[phase])
 
     def settle_by_simulation(self) -> None:
         times = self.ranking.predicted_us[: min(self.ranking.legal, MOST_SIMULATED_TIES)].tolist()
@@ -152,7 +161,7 @@ class Outcome:
 
     def candidates(self) -> Iterator[Candidate]:
         """The winner and its ties, the rest of those measured, and then all others in simulated order."""
-        records = sorted(list(self.records), key=lambda each: self.time_us(each) or np.inf)
+        records = sorted(self.records.copy(), key=lambda each: self.time_us(each) or np.inf)
         first = dict.fromkeys([*self.ties, *records, *([self.current] if self.current else [])])
         for schedule in first:
             yield from [self.candidate(schedule)] * self.entries(schedule)

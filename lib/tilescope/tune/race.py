@@ -4,7 +4,7 @@ Every decision follows from the samples alone, never from the clock, so a resume
 """
 
 from collections.abc import Sequence
-from statistics import median
+from math import exp
 
 import numpy as np
 
@@ -12,37 +12,38 @@ from tilescope.spec.schedule import Schedule
 from tilescope.tune.outcome import Outcome
 from tilescope.tune.sampler import SEARCH, Sampler, joint_phase
 from tilescope.tune.surrogate import Surrogate
-from tilescope.tune.ties import MARGIN, is_slower, tied_for_first
+from tilescope.tune.ties import MARGIN, is_slower, paces, tied_for_first
 
-_BATCH = 4  # candidates that are screened together
-_FEWEST, _MOST = 12, 64  # screened, when there is no budget
+_OPENING = 12, 20  # candidates that the simulator alone picks: one in 24, within these bounds
+_BATCH = 6  # candidates that are picked together after that
+_MOST = 64  # screened, when there is no budget
 _WORTH_TRYING = 0.01  # the least share of the time that a further candidate must promise to save
-_SCREENING_US = 20e6  # of samples, after which a slow kernel's screening ends
+_SCREENING_SECONDS = 20.0  # of samples, after which a slow kernel's screening ends
 _MOST_FAILURES = 24  # beyond one for each candidate that worked
-_HOPELESS = 3.0  # times the leaders, in one sample
-_EARLY_MARGIN = 0.2  # is added over the square of the samples so far
-_HEATS = 3
-_FINALISTS = 4
-_FINAL_ROUNDS = 7, 21
-_FINAL_US = 2e6  # of samples, after which the final has no more than its fewest rounds
+_HOPELESS = 3.0  # times the best, in one sample
+_QUALIFYING = 1.2  # times the best, in the quicker of two samples
+_HEATS = range(2, 6)  # the samples that they take
+_HEAT_MARGIN = 0.05  # is added, over the heats so far
+_FINALISTS = 4  # the fastest in the heats
+_FAVOURITES = 2  # join them: survivors that would be preferred in a draw
+_FINAL_ROUNDS = 7, 25
+_STAGE_SECONDS = 4.0  # of samples, after which the heats or the final have only their fewest rounds
 
 
 class Race:
     def __init__(self, outcome: Outcome, sampler: Sampler, budget: int | None) -> None:
         self._outcome, self._sampler, self._budget = outcome, sampler, budget
+        self._scores: dict[Schedule, float] = {}  # times from the screening, less the computer's drift
 
     def run(self) -> None:
         outcome = self._outcome
         self._screen()
-        # What other searches have timed costs nothing to consider.
-        earlier = [each for each in self._sampler.timed_before() if outcome.may_win(each)]
-        self._sampler.round(earlier, SEARCH, 0)
-        survivors = self._heats(
-            [each for each in outcome.records if self._works(each) and outcome.may_win(each)]
-        )
-        while survivors and not outcome.ties:  # again only if every finalist fails
-            self._final(survivors)
-            survivors = list(filter(self._works, survivors))
+        if not self._budget:  # what other searches have timed costs nothing to consider
+            self._score([each for each in self._sampler.timed_before() if outcome.may_win(each)], False)
+        while not outcome.ties and (field := self._standing()):  # again only if every finalist fails
+            close = sum(self._scores[each] <= _QUALIFYING * self._scores[field[0]] for each in field)
+            hopeful = [each for each in field if self._scores[each] <= _HOPELESS * self._scores[field[0]]]
+            self._final(self._heats(hopeful[: max(close, _FINALISTS)]))
 
     def _works(self, schedule: Schedule) -> bool:
         return not self._outcome.records[schedule].reason
@@ -50,41 +51,64 @@ class Race:
     def _times(self, schedule: Schedule, phase: str = SEARCH) -> list[float]:
         return self._outcome.records[schedule].times[phase]
 
+    def _standing(self) -> list[Schedule]:
+        field = [each for each in self._scores if self._works(each) and self._outcome.may_win(each)]
+        return sorted(field, key=self._scores.__getitem__)
+
     def _screen(self) -> None:
         outcome, ranking = self._outcome, self._outcome.ranking
-        baseline = [outcome.current] if outcome.current else []
         most = self._budget or _MOST
-        fewest = self._budget or (_MOST if outcome.is_listed else _FEWEST)
-        surrogate, tried = Surrogate(ranking), set[int]()
+        count = most if outcome.is_listed else int(np.clip(ranking.legal // 24, *_OPENING))
+        surrogate, tried = Surrogate(ranking), dict[int, Schedule]()
         times: dict[int, float] = {}
         while len(times) < most and len(tried) < 2 * len(times) + _MOST_FAILURES:
-            picks, promise = surrogate.pick(times, tried, min(_BATCH, most - len(times)))
-            spent = 3 * sum(times.values()) > _SCREENING_US and not self._budget
-            if not picks or spent or (len(times) >= fewest and promise < _WORTH_TRYING):
+            picks, promise = surrogate.pick(times, set(tried), min(count, most - len(times)))
+            is_enough = promise < _WORTH_TRYING or bool(times and self._sampler.seconds > _SCREENING_SECONDS)
+            if not picks or (is_enough and not self._budget):
                 break
             self._sampler.report(
-                f"Screening candidate {len(tried) + 1}", 0.6 * len(times) / (len(times) + fewest)
+                f"Screening {len(picks)} candidates", 0.6 * len(times) / (len(times) + count)
             )
-            tried.update(picks)
-            chosen = {place: ranking.schedule(place) for place in picks}
-            self._sampler.round([*baseline, *chosen.values()], SEARCH, 0)
-            times |= {place: self._times(each)[0] for place, each in chosen.items() if self._works(each)}
+            tried |= {place: ranking.schedule(place) for place in picks}
+            self._score([*filter(None, [outcome.current]), *tried.values()], True)
+            times = {place: self._scores[each] for place, each in tried.items() if self._works(each)}
+            count = _BATCH
+
+    def _score(self, schedules: Sequence[Schedule], with_pacer: bool) -> None:
+        """The leader is timed again beside a later batch, to show how the computer's speed has changed."""
+        batch = [each for each in dict.fromkeys(schedules) if each not in self._outcome.records]
+        pacers, phase = self._standing()[:with_pacer], joint_phase("pace", batch)
+        number = len(self._scores)
+        for repeat in range(2):
+            batch = self._sampler.round(batch, SEARCH, repeat)
+            pacers = self._sampler.round(pacers, phase, repeat)
+            best = min((self._times(each)[0] for each in batch), default=0.0)
+            scores = {each: min(self._times(each)) for each in batch}
+            drift = min(self._times(pacers[0], phase)) / self._scores[pacers[0]] if pacers else 1.0
+            self._scores |= {each: time / drift for each, time in scores.items()}
+            for each in batch:
+                self._outcome.records[each].batch = number
+            batch = [each for each in batch if scores[each] <= _HOPELESS * best]
 
     def _heats(self, field: list[Schedule]) -> list[Schedule]:
         """Returns those that were not shown to be slower, and at least a final's worth, fastest first."""
-        first = sorted(self._times(each)[0] for each in field)[:_FINALISTS]
-        field = [each for each in field if self._times(each)[0] <= _HOPELESS * median(first)]
-        for repeat in range(1, _HEATS + 1):
-            self._sampler.report(f"Racing {len(field)} candidates", 0.6 + 0.2 * repeat / _HEATS)
-            if not (field := self._sampler.round(field, SEARCH, repeat)):
+        deadline = self._sampler.seconds + _STAGE_SECONDS
+        for heat, repeat in enumerate(_HEATS, 1):
+            if len(field) <= _FINALISTS or self._sampler.seconds > deadline:
                 break
-            # [candidate, round], with each round's level taken out, since a computer's speed drifts.
-            times = np.log([self._times(each)[: repeat + 1] for each in field])
+            self._sampler.report(f"Racing {len(field)} candidates", 0.6 + 0.2 * heat / len(_HEATS))
+            for owed in range(1, repeat + 1):
+                field = self._sampler.round(field, SEARCH, owed)
+            if not field:
+                break
+            times = np.log(
+                [[self._scores[each], *self._times(each)[_HEATS[0] : repeat + 1]] for each in field]
+            )
             times -= np.median(times, axis=0)
             # Other programs only ever add time, so the slowest sample says least.
             order = np.argsort(np.sort(times)[:, :-1].mean(axis=1), kind="stable")
             least_gap = (times - np.median(times[order[:3]], axis=0)).min(axis=1)
-            margin = MARGIN + _EARLY_MARGIN / (repeat + 1) ** 2
+            margin = MARGIN + _HEAT_MARGIN / heat
             field = [
                 field[at] for rank, at in enumerate(order) if rank < _FINALISTS or least_gap[at] <= margin
             ]
@@ -93,30 +117,27 @@ class Race:
     def _final(self, survivors: Sequence[Schedule]) -> None:
         """Fresh samples, which had no part in choosing the finalists. The reported times are these."""
         outcome = self._outcome
-        finalists = sorted(survivors[:_FINALISTS], key=outcome.preference)
-        baseline = [outcome.current] if outcome.current and self._works(outcome.current) else []
+        baseline = [outcome.current] if outcome.current else []
+        rivals = sorted((each for each in survivors if each != outcome.current), key=outcome.preference)
+        finalists = sorted([*survivors[:_FINALISTS], *rivals[:_FAVOURITES]], key=outcome.preference)
         field = list(dict.fromkeys([*baseline, *finalists]))
-        phase, spent = joint_phase("final", field), 0.0
+        phase, deadline = joint_phase("final", field), self._sampler.seconds + _STAGE_SECONDS
         for repeat in range(_FINAL_ROUNDS[1]):
             self._sampler.report("Confirming the winner", 0.8 + 0.2 * repeat / _FINAL_ROUNDS[1])
             field = self._sampler.round(field, phase, repeat)
-            contenders = [each for each in field if outcome.may_win(each)]
-            timings = [self._times(each, phase) for each in contenders]
-            spent += sum(times[-1] for times in timings)
-            if not contenders:
+            if not (contenders := [each for each in field if outcome.may_win(each)]):
                 return
+            timings = [self._times(each, phase) for each in contenders]
             if repeat + 1 >= _FINAL_ROUNDS[0]:
-                tied = tied_for_first(timings)
-                medians = [median(timings[place]) for place in tied]
-                if spent > _FINAL_US or max(medians) <= (1 + 2 * MARGIN) * min(medians):
+                tied = tied_for_first(timings, paired=True)
+                spread = exp(np.ptp(paces(timings, paired=True)[tied]))
+                if self._sampler.seconds > deadline or spread <= 1 + MARGIN:
                     break
-                field = list(
-                    dict.fromkeys([*filter(self._works, baseline), *(contenders[at] for at in tied)])
-                )
-        outcome.settle(phase, contenders)
+                field = list(dict.fromkeys([*baseline, *(contenders[at] for at in sorted(tied))]))
+        outcome.settle(phase, contenders, paired=True)
         # Those for whom the final had no room were not beaten, unless their heats say so.
         heats = self._times(outcome.ties[0])
         others = [
             each for each in survivors if self._works(each) and phase not in outcome.records[each].times
         ]
-        outcome.ties += [each for each in others if not is_slower(self._times(each), heats)]
+        outcome.ties += [each for each in others if not is_slower(self._times(each), heats, paired=True)]

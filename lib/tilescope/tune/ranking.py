@@ -112,7 +112,7 @@ def rank(
     times = np.array(pricer.times(rows))
     # Among equals, the one nearest to the current config comes first.
     changes = [sum(mine != theirs for mine, theirs in zip(row, current, strict=True)) for row in rows]
-    order = np.lexsort((changes, times.astype(np.float32)))
+    order = np.lexsort((np.array(changes), times.astype(np.float32)))
     rows = [rows[place] for place in order]
     predicted = np.where(np.isfinite(times), times, np.nan)[order]
     return Ranking(space, rows, predicted, [pricer.known[row][1] for row in rows], complete)

@@ -46,6 +46,7 @@ class Sampler:
         # Failures with nothing that works beside them point to the set-up, which may have been mended.
         self._has_worked = any(samples[0].time_us for samples in self._stored[SEARCH].values())
         self._report = "", 0.0
+        self.seconds = 0.0  # that the samples handed out have cost, now or when they were stored
 
     def report(self, stage: str, share: float) -> None:
         self._report = stage, share
@@ -65,6 +66,7 @@ class Sampler:
                 continue
             sample = self._sample(schedule, phase, repeat)
             record.reason, records[schedule] = sample.reason, record
+            self.seconds += sample.seconds
             if sample.time_us:
                 record.times.setdefault(phase, []).append(sample.time_us)
                 record.storage_error = sample.storage_error

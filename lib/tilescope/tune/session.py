@@ -61,9 +61,7 @@ def tune_experiment(
         if experiment is None and session:
             stored = opened.session(session)
             if stored.own_kernel and not (is_own or timings):
-                raise InputError(
-                    f"session {session!r} used your own kernel or timings, which are never stored; name them again"
-                )
+                raise InputError(f"session {session!r} used your own kernel or timings; name them again")
             experiment, earlier = reopen(stored, Path("/"))
             search = earlier.replace(**options)
         experiment = experiment or Experiment()

@@ -1,4 +1,4 @@
-"""The schedules that are worth listing for one problem: a profile's values, less those that change nothing."""
+"""The schedules worth listing for one problem: a profile's values, less those that change nothing."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

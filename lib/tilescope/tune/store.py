@@ -25,7 +25,7 @@ _TABLES = (
     "CREATE INDEX subjects_by_key ON subjects (problem, kernel_version, cpu)",
     """CREATE TABLE samples (
         subject INTEGER NOT NULL REFERENCES subjects, phase TEXT NOT NULL, schedule TEXT NOT NULL,
-        repeat INTEGER NOT NULL, time_us REAL, reason TEXT NOT NULL, storage_error REAL,
+        repeat INTEGER NOT NULL, time_us REAL, reason TEXT NOT NULL, storage_error REAL, seconds REAL,
         session TEXT NOT NULL, taken_at REAL NOT NULL, PRIMARY KEY (subject, phase, schedule, repeat))""",
     """CREATE TABLE sessions (
         name TEXT PRIMARY KEY, experiment TEXT NOT NULL, search TEXT NOT NULL, own_kernel INTEGER NOT NULL,
@@ -42,6 +42,7 @@ class Sample:
     time_us: float | None
     reason: str = ""
     storage_error: float | None = None  # what the formats lost; None if the output was not checked
+    seconds: float = 0.0  # that it took to get, which for a user's kernel may be mostly start-up
 
 
 @dataclass(frozen=True)
@@ -87,19 +88,22 @@ class Store:
     def samples(self, subject: int, phase: str) -> dict[str, list[Sample]]:
         """By schedule, in the order of their repeats."""
         found: dict[str, list[Sample]] = {}
-        query = "SELECT schedule, time_us, reason, storage_error FROM samples WHERE subject = ? AND phase = ?"
-        for schedule, *sample in self._run(f"{query} ORDER BY repeat", subject, phase):
+        query = "SELECT schedule, time_us, reason, storage_error, seconds FROM samples"
+        for schedule, *sample in self._run(
+            f"{query} WHERE subject = ? AND phase = ? ORDER BY repeat", subject, phase
+        ):
             found.setdefault(schedule, []).append(Sample(*sample))
         return found
 
     def add(self, subject: int, phase: str, schedule: str, repeat: int, sample: Sample, session: str) -> None:
         """It is on disk on return. Only a failure is ever replaced, by a second try."""
         self._run(
-            """INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+            """INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
             time_us = excluded.time_us, reason = excluded.reason, storage_error = excluded.storage_error,
-            session = excluded.session, taken_at = excluded.taken_at WHERE time_us IS NULL""",
+            seconds = excluded.seconds, session = excluded.session, taken_at = excluded.taken_at
+            WHERE time_us IS NULL""",
             subject, phase, schedule, repeat, sample.time_us, sample.reason, sample.storage_error,
-            session, time.time(),
+            sample.seconds, session, time.time(),
         )  # fmt: skip
 
     def save_session(self, session: Session) -> None:

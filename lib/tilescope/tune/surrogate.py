@@ -90,6 +90,6 @@ def _likeness(values: tuple[Any, ...]) -> tuple[Any, Floats]:
         # A split of 0 is one split longer than any other.
         points = np.array([[log2(value or 2 * max(codes) or 1)] for value in codes])
     else:
-        points = np.eye(len(codes))
+        points = np.eye(len(codes)) / 2  # a switch, or a loop order
     distances = ((points[:, None] - points) ** 2).sum(axis=-1)
     return np.array([codes[value] for value in values]), np.exp(-distances / (2 * _REACH**2))

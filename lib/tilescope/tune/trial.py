@@ -34,7 +34,7 @@ from tilescope.tune.own_data import own_data
 from tilescope.tune.own_kernel import Command, Function, KernelFailure, OwnKernel
 from tilescope.tune.store import Sample, digest
 
-_SAMPLE_SECONDS = 1e-3  # a shorter call is repeated for this long, and the median is its sample
+_SAMPLE_SECONDS = 1.5e-3  # a shorter call is repeated for this long, and the median is its sample
 _WARM_SCHEDULES = 24  # fewer than the kernels keep plans for
 
 
@@ -74,7 +74,7 @@ class BuiltInTrial:
                 start = time.perf_counter()
                 self._run(schedule)
                 seconds.append(time.perf_counter() - start)
-        return Sample(median_low(seconds) * 1e6, storage_error=verdict.storage_error)
+        return Sample(median_low(seconds) * 1e6, "", verdict.storage_error, sum(seconds))
 
     def _run(self, schedule: Schedule) -> Any:
         case = self._prepared.case
@@ -106,6 +106,10 @@ class OwnTrial:
             self._problem, self._tensors, self._expected = own_data(experiment, progress)
 
     def sample(self, schedule: Schedule, parameters: Mapping[str, Any]) -> Sample:
+        start = time.perf_counter()
+        return replace(self._call(schedule, parameters), seconds=time.perf_counter() - start)
+
+    def _call(self, schedule: Schedule, parameters: Mapping[str, Any]) -> Sample:
         tensors = self._tensors and {name: array.copy() for name, array in self._tensors.items()}
         arguments = [tensors, parameters] if isinstance(self._kernel, Command) else [tensors] * bool(tensors)
         try:

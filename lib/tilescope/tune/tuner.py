@@ -100,11 +100,8 @@ class Tuner:
 
     def _of_case(self, case: Case, progress: Progress) -> Progress:
         place, count = [each.label for each in self._cases].index(case.label), len(self._cases)
-        return (
-            progress
-            if count == 1
-            else lambda stage, share: progress(f"{case.label}: {stage}", (place + share) / count)
-        )
+        prefix = f"{case.label}: " * (count > 1)
+        return lambda stage, share: progress(prefix + stage, (place + share) / count)
 
     def _simulate(self, progress: Progress) -> None:
         tuning = self.tuning
@@ -113,6 +110,10 @@ class Tuner:
         if self._cases[0].bucket:
             winners = buckets.winners(tuning.outcomes)
             self._make_table(winners, buckets.simulated_times(tuning.outcomes, winners))
+        self._check_winners(progress)
+
+    def _check_winners(self, progress: Progress) -> None:
+        tuning = self.tuning
         checked = tuning.outcomes if self._cases[0].storage else [tuning.main]
         with closing(ProcessBench(None, _CHECK_SECONDS)) as bench:
             identity = bench.identify(progress)
@@ -120,19 +121,15 @@ class Tuner:
                 self._check(outcome, bench, identity, progress)
 
     def _check(self, outcome: Outcome, bench: Benches, identity: Identity, progress: Progress) -> None:
-        """Runs a simulated winner's tile on this CPU. That says whether it is right, and what its formats lose."""
-        schedule, scratch = (
-            resolve(outcome.problem, outcome.best, outcome.machine),
-            replace(outcome, records={}),
-        )
+        """Runs a simulated winner here, to see whether it is right and what its formats lose."""
+        schedule = resolve(outcome.problem, outcome.best, outcome.machine)
+        scratch = replace(outcome, records={})
         try:
             with self._sampling(scratch, bench, identity, progress) as sampler:
                 sampler.report("Checking the winner on this CPU", 0.9)
                 sampler.round([schedule], "check", 0)
         except InputError as error:
-            self.tuning.notes.append(
-                f"The winner of {outcome.case.label} could not be run on this CPU: {error}."
-            )
+            self.tuning.notes.append(f"The winner of {outcome.case.label} was not checked: {error}.")
         outcome.check = scratch.records.get(schedule)
 
     def _read_timings(self, timings: Timings, progress: Progress) -> None:

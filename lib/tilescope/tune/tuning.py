@@ -33,6 +33,10 @@ class Tuning:
     notes: list[str] = field(default_factory=list)
 
     @property
+    def kind(self) -> str:
+        return "measured" if self.is_measured else "simulated"
+
+    @property
     def is_layer(self) -> bool:
         return len({outcome.case.step for outcome in self.outcomes}) > 1
 
@@ -151,7 +155,7 @@ def _total(times: list[float | None]) -> float | None:
 
 
 def _knobs(schedule: Schedule | None) -> dict[str, Any] | None:
-    return schedule and schedule.model_dump(exclude_none=True)
+    return schedule.model_dump(exclude_none=True) if schedule else None
 
 
 def _describe(outcome: Outcome) -> dict[str, Any]:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tilescope.sim import compare, simulate
+from tilescope.sim import Simulation, Simulations, compare, simulate, simulate_all
 from tilescope.sim.explain import WORTH_SAYING, format_us
 from tilescope.spec.field_text import to_text
 from tilescope.spec.schedule import Schedule
+from tilescope.tune.device_timings import DEVICE
 from tilescope.tune.outcome import MOST_SIMULATED_TIES, Outcome
 from tilescope.tune.ties import is_slower
 from tilescope.tune.tuning import Tuning
@@ -30,7 +31,7 @@ def headline(tuning: Tuning) -> str:
     best, current = tuning.best_us, tuning.default_us
     if best is None:
         return "No candidate worked."
-    took = f"{format_us(best)}, {'measured' if tuning.is_measured else 'simulated'}"
+    took = f"{format_us(best)}, {tuning.kind}"
     if current is None:
         return f"The winner takes {took}."
     if best == current:
@@ -59,7 +60,7 @@ def why(tuning: Tuning) -> str:
     return f"{lead}In simulation: {sentence}"
 
 
-def confidence(tuning: Tuning) -> str:
+def verdict(tuning: Tuning) -> str:
     """Whether the win is larger than the noise of the timings, or than the simulator's error."""
     outcome, best, current = tuning.main, tuning.best_us, tuning.default_us
     if not outcome.best or not best or not current or best >= current:
@@ -69,15 +70,22 @@ def confidence(tuning: Tuning) -> str:
             return "These are sums over the tuned operations, each timed on its own."
         after, before = outcome.samples(outcome.best), tuning.baseline.samples(tuning.baseline.current)
         counts = f"{len(after)} and {len(before)} samples" if len(after + before) > 2 else "one timing each"
-        if is_slower(before, after):
+        if is_slower(before, after, paired=outcome is tuning.baseline and outcome.final != DEVICE):
             return f"The current config is clearly slower ({counts})."
         return f"The current config cannot be told from the winner ({counts})."
-    simulation = simulate(outcome.problem, outcome.best, outcome.machine)
-    gain, error = 100 * (1 - best / current), simulation.error_percent
-    if error is None:
-        return f"Whether {gain:.0f}% is beyond the simulator's error is not known. {simulation.error_note}"
-    verdict = "larger than" if gain > error else "within"
-    return f"The win of {gain:.0f}% is {verdict} the simulator's error. {simulation.error_note}"
+    if (error := _simulation(tuning).error_percent) is None:
+        return "Whether that exceeds the simulator's error is not known."
+    return (
+        f"That is {'larger than' if 100 * (1 - best / current) > error else 'within'} the simulator's error."
+    )
+
+
+def _simulation(tuning: Tuning) -> Simulations | Simulation:
+    if tuning.is_layer:
+        return simulate_all(
+            [(each.case.step, each.problem, each.best) for each in tuning.outcomes], tuning.machine
+        )
+    return simulate(tuning.main.problem, tuning.best, tuning.machine)
 
 
 def ties_text(outcome: Outcome) -> str:
@@ -101,7 +109,7 @@ def effort(tuning: Tuning) -> str:
         text += f", and measured {tuning.measured:,}"
     if tuning.reused_samples:
         text += f": {tuning.new_samples:,} new samples, and {tuning.reused_samples:,} from the store"
-    return text + "."
+    return f"{text}. Times are {tuning.times}."
 
 
 def remarks(tuning: Tuning) -> list[str]:
@@ -113,6 +121,8 @@ def remarks(tuning: Tuning) -> list[str]:
             f"Too large to run here: the times of {first.case.label}{more} are of a sample ({first.sample})."
         )
     main = tuning.main
+    if not tuning.is_measured:
+        found.append(_simulation(tuning).error_note)
     if main.check:
         found.append(
             f"The winner's {main.problem.op} tile, run on this CPU: {main.check.reason or 'correct'}."
@@ -120,3 +130,9 @@ def remarks(tuning: Tuning) -> list[str]:
     if not tuning.is_measured and main.best and main.best.kernel == "library":
         found.append("Tiles are priced as in the vendor's library. For your own kernel, choose its profile.")
     return found
+
+
+def account(tuning: Tuning) -> list[str]:
+    """All that there is to say after the headline."""
+    sentences = verdict(tuning), why(tuning), ties_text(tuning.main), effort(tuning), *remarks(tuning)
+    return list(filter(None, sentences))

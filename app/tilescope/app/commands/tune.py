@@ -158,7 +158,10 @@ def tune(
     current = _settings("--current", options.pop("current", []))
     if knobs := pins | _settings("--knob", options.pop("knob", [])):
         options["knobs"] = knobs
+    if exports and exports.table and not options.keys() & {"batches", "lengths", "session"}:
+        raise InputError("--table needs buckets; give --batches, --lengths or both")
     experiment = None
+
     if source or current or _given(flags).keys() - pins.keys() or "session" not in options:
         experiment = experiment_from(source, flags and replace(flags, **dict.fromkeys(pins)))
         experiment = _with_current(experiment, current, options.get("profile"))

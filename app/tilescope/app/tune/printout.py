@@ -31,12 +31,12 @@ def printout(tuning: Tuning) -> str:
     main, before = tuning.main, tuning.baseline
     of_case = f" ({main.case.label})" * (len(tuning.outcomes) > 1)
     lines = [
-        ("Result", f"{wording.headline(tuning)} {wording.confidence(tuning)}"),
+        ("Result", f"{wording.headline(tuning)} {wording.verdict(tuning)}"),
         ("Winner", main.best and wording.knobs_text(main, main.best) + of_case),
         ("Current", before.current and wording.knobs_text(before, before.current)),
         ("Ties", wording.ties_text(main)),
         ("Why", wording.why(tuning)),
-        ("Search", f"{wording.effort(tuning)} Times are {tuning.times}."),
+        ("Search", wording.effort(tuning)),
         *(("Note", remark) for remark in wording.remarks(tuning)),
         ("Session", f"{tuning.session}, in {tuning.store}"),
     ]
@@ -54,16 +54,13 @@ def printout(tuning: Tuning) -> str:
         each for each in islice(main.candidates(), _MOST_SHOWN) if each.measured_us or not tuning.is_measured
     ]
     rejected = [main.candidate(each) for each, record in main.records.items() if record.reason]
-    more = f"{len(rejected) - _MOST_SHOWN} more were rejected; --results lists all." * (
-        len(rejected) > _MOST_SHOWN
-    )
-    listing = candidates_table(main, first + rejected[:_MOST_SHOWN], more)
+    listing = candidates_table(main, first + rejected[:_MOST_SHOWN])
     for table in filter(None, [cases_table(tuning) or listing, rewrites_table(tuning)]):
         heading = textwrap.fill(f"{table.title}. {table.caption}", _LINE_WIDTH)
         parts.append(f"{heading}\n{aligned(table.headings, table.rows, table.align)}")
-    if len(tuning.outcomes) > 1:
+    if len(tuning.outcomes) > 1 or len(rejected) > _MOST_SHOWN:
         parts += [
-            f"Rejected in {each.case.label}: {len(reasons)}. For one: {_printable(reasons[0])}"
+            f"{each.case.label}: {len(reasons)} rejected (see --results). For one: {_printable(reasons[0])}"
             for each in tuning.outcomes
             if (reasons := [record.reason for record in each.records.values() if record.reason])
         ]

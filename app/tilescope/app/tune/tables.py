@@ -33,10 +33,6 @@ def value_cell(value: object) -> str:
     return "auto" if value is None else to_text(value)
 
 
-def _kind(tuning: Tuning) -> str:
-    return "measured" if tuning.is_measured else "simulated"
-
-
 def beside_current(tuning: Tuning) -> Table | None:
     main, before = tuning.main, tuning.baseline
     if not main.best or not before.current:
@@ -51,7 +47,7 @@ def beside_current(tuning: Tuning) -> Table | None:
     return Table("The winner beside your config", caption, ["", "Current", "Winner"], rows, "lrr", [])
 
 
-def candidates_table(outcome: Outcome, candidates: Iterable[Candidate], caption: str = "") -> Table:
+def candidates_table(outcome: Outcome, candidates: Iterable[Candidate]) -> Table:
     knobs, shown = list(outcome.ranking.space.values), list(candidates)
     measured = ["Measured", "Samples"] * outcome.is_measured
     rows = []
@@ -67,6 +63,7 @@ def candidates_table(outcome: Outcome, candidates: Iterable[Candidate], caption:
     align = "l" + "r" * (len(headings) - 2) + "l"
     if not any(each.reason for each in shown):
         headings, rows = headings[:-1], [row[:-1] for row in rows]
+    caption = "Finalists show their final, and others their earlier samples." * outcome.is_measured
     return Table("Candidates", caption, headings, rows, align, [(outcome, each.schedule) for each in shown])
 
 
@@ -91,7 +88,7 @@ def _winners(tuning: Tuning) -> Table:
         for each in outcomes
     ]
     headings, opens = ["Of", "Current", "Winner", "Schedule"], [(each, each.best) for each in outcomes]
-    return Table("Winners", f"Times are {_kind(tuning)}.", headings, rows, "lrrl", opens)
+    return Table("Winners", f"Times are {tuning.kind}.", headings, rows, "lrrl", opens)
 
 
 def _buckets(tuning: Tuning) -> Table:
@@ -110,7 +107,7 @@ def _buckets(tuning: Tuning) -> Table:
     count = len({bucket.schedule for _, bucket in pairs})
     caption = (
         f"{count} schedule{'s' * (count > 1)} for {len(pairs)} buckets. A bucket's loss is how much longer "
-        f"its entry takes than its own best. Times are {_kind(tuning)}."
+        f"its entry takes than its own best. Times are {tuning.kind}."
     )
     headings = ["Up to", "Current", "Own best", "Loss", "Entry"]
     return Table(
@@ -136,7 +133,7 @@ def _caches(tuning: Tuning) -> Table:
         "On the front, nothing else is as good in time, memory and error at once. "
         "The winner is the fastest that loses no more accuracy than your cache."
     )
-    headings = ["Cache", _kind(tuning).capitalize(), "Memory", "Error", "On the front", "Schedule"]
+    headings = ["Cache", tuning.kind.capitalize(), "Memory", "Error", "On the front", "Schedule"]
     opens: list[tuple[Outcome, Schedule | None]] = [(point.outcome, point.outcome.best) for point in points]
     return Table("Time against memory and error", caption, headings, rows, "lrrrll", opens)
 
