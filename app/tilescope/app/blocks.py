@@ -81,9 +81,14 @@ def table(
     align: str = "",
     chosen: int | None = None,
     on: Handler | None = None,
+    sortable: bool = False,
 ) -> Block:
-    """A cell is text, a `cell` or a `bar`. `align` has l or r for each column. `on` gets a clicked row."""
-    return Block("table", key, {"headings": headings, "rows": rows, "align": align, "chosen": chosen}, on)
+    """A cell is text, a `cell` or a `bar`. `align` has l or r for each column. `on` gets a clicked row.
+
+    If it is `sortable`, `on` also gets {"heading": column} for a clicked heading.
+    """
+    fields = {"headings": headings, "rows": rows, "align": align, "chosen": chosen, "sortable": sortable}
+    return Block("table", key, fields, on)
 
 
 def plot(key: str, figure: "Figure", height: int = 340, on: Handler | None = None) -> Block:

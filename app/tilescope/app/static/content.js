@@ -108,6 +108,11 @@ renderers.table = (context) => {
       }
       return row;
     });
+    for (const [place, heading] of block.sortable ? [...head.children].entries() : []) {
+      heading.tabIndex = 0;
+      heading.onclick = () => context.send(block.key, { heading: place });
+      heading.onkeydown = (event) => event.key === "Enter" && heading.click();
+    }
     head.hidden = !block.headings.length;
     el.replaceChildren(make("table", "", make("thead", "", head), make("tbody", "", ...rows)));
   });

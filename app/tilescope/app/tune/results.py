@@ -1,11 +1,12 @@
 """The views of the Tune page. Any candidate in them can be picked, and opened in the Workbench."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from tilescope.app.blocks import Block, box, button, card, cell, columns, placeholder, plot, table, text
+from tilescope.app.blocks import Block, Handler,, box, button, card, cell, columns, placeholder, plot, table, text
 from tilescope.app.panel import Download
 from tilescope.app.scene import Desk
 from tilescope.app.tune import figures, tables
@@ -52,14 +53,14 @@ class Results:
         if isinstance(place, int) and 0 <= place < len(picks):
             self.picked = picks[place]
 
-    def _table(self, found: tables.Table, **more: Any) -> Block:
+    def _table(self, found: tables.Table, sorting: Handler | None = None) -> Block:
         rows = [
             [cell(micro(each), wrap=" " in each and len(each) > 40) for each in row] for row in found.rows
         ]
         chosen = found.opens.index(self.picked) if self.picked in found.opens else None
-        on = partial(self._pick, found.opens) if found.opens else None
+        on = sorting or (partial(self._pick, found.opens) if found.opens else None)
         key = found.title.lower().replace(" ", "_")
-        return table(key, found.headings, rows, align=found.align, chosen=chosen, on=on, **more)
+        return table(key, found.headings, rows, align=found.align, chosen=chosen, on=on, sortable=bool(sorting))
 
     def _card(self, found: tables.Table) -> Block:
         return card(found.title, found.caption, self._table(found))
@@ -111,16 +112,14 @@ class Results:
             return card("Candidates", "", placeholder("There are none of these.", 60), tools=[picker])
         caption = f"{found.caption} Click a heading to sort, and a row to pick it."
         caption += f" The first {_MOST_ROWS} are shown." * (len(found.rows) == _MOST_ROWS)
-        headings = [
-            button(
-                f"sort_{heading}",
-                heading + self._arrow(heading),
-                partial(self._sort, heading),
-                style="heading",
-            )
-            for heading in found.headings
-        ]
-        return card("Candidates", caption, self._table(found, sorters=headings), tools=[picker])
+
+        def clicked(place: Any) -> None:
+            if isinstance(place, dict):
+                self._sort(found.headings[place["heading"]])
+            self._pick(found.opens, place)
+
+        marked = replace(found, headings=[heading + self._arrow(heading) for heading in found.headings])
+        return card("Candidates", caption, self._table(marked, clicked), tools=[picker])
 
     def _arrow(self, heading: str) -> str:
         return "" if not self._sorting or self._sorting[0] != heading else " ↓" if self._sorting[1] else " ↑"

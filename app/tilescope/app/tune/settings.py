@@ -9,10 +9,10 @@ from tilescope.app.controls import label_of
 from tilescope.app.panel import Upload
 from tilescope.app.scene import Scene
 from tilescope.app.workbench.editor import Editor
-from tilescope.app.workbench.sidebar import _SHAPE, _STORAGE, _WORKLOAD, OPERATIONS, Sidebar
+from tilescope.app.workbench.sidebar import OPERATIONS, SHAPE, STORAGE, WORKLOAD, Sidebar
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.field_text import from_text, to_text
-from tilescope.spec.mla import Layer
+from tilescope.spec.layers import Layer
 from tilescope.spec.schedule import Schedule
 from tilescope.tune.cases import STORAGE_KNOBS, list_cases, profile_for
 from tilescope.tune.profile import MAX_PROFILE_BYTES, Profile, load_profile, parse_profile, profile_names
@@ -63,14 +63,14 @@ class TuneSidebar(Sidebar):
 
     def blocks(self) -> list[Block | None]:
         switch = choice("op", "Operation", OPERATIONS, self._op, self._editor.switch_op, style="segments")
-        problem = [switch, *self._model(), *self._take([*_WORKLOAD, *_STORAGE[:3]])]
+        problem = [switch, *self._model(), *self._take([*WORKLOAD, *STORAGE[:3]])]
         return [
             group("Problem", *problem),
             group("Target", self._machine(), *self._profiles()),
             group("Knobs to search", *self._knobs()),
             self._folded("Your current config", Schedule.model_fields),
             self._table(),
-            self._folded("Heads and widths", _SHAPE),
+            self._folded("Heads and widths", SHAPE),
             self._folded("More of the problem", type(self._experiment.problem).model_fields),
             group("Session", *self._session(), *self._more, folded=True),
         ]
@@ -148,5 +148,6 @@ class TuneSidebar(Sidebar):
 
 
 def tuned_op(experiment: Experiment) -> str:
-    """Whose knobs have controls: in a layer, its attention's."""
-    return "attention" if isinstance(experiment.problem, Layer) else experiment.problem.op
+    """Whose knobs have controls: in a layer, its main operation's."""
+    problem = experiment.problem
+    return problem.OPERATIONS[problem.MAIN[0]] if isinstance(problem, Layer) else problem.op

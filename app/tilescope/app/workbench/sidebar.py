@@ -19,8 +19,8 @@ from tilescope.spec.problem import RowOp
 from tilescope.spec.schedule import AttentionOrder, MatmulOrder, Schedule
 
 OPERATIONS = {"attention": "Attention", "matmul": "Matmul", "mla": "MLA layer"}
-_WORKLOAD = ("batch", "kv_len", "q_len", "m", "n", "k", "kind", "rows", "width")
-_STORAGE = ("page_size", "dtype", "group", "cache", "layout", "scaling", "offset", "rope_dtype")
+WORKLOAD = ("batch", "kv_len", "q_len", "m", "n", "k", "kind", "rows", "width")
+STORAGE = ("page_size", "dtype", "group", "cache", "layout", "scaling", "offset", "rope_dtype")
 _LAYER_STORAGE = ("page_size", "cache_dtype", "cache", "layout", "scaling", "offset", "rope_apart")
 _TILES = (
     "tile_q",
@@ -36,7 +36,7 @@ _TILES = (
     "v2",
     "l0",
 )
-_SHAPE = (
+SHAPE = (
     *("heads", "kv_heads", "head_dim", "v_dim", "latent_dim"),
     *("hidden", "q_lora_rank", "kv_lora_rank", "nope_dim", "rope_dim", "v_head_dim"),
 )
@@ -65,10 +65,10 @@ class Sidebar:
         )
         picker = part_choice(self._scene, "Tiles of") if self._scene.is_layer else None
         return [
-            group("Problem", switch, *self._model(), *self._take(_WORKLOAD)),
+            group("Problem", switch, *self._model(), *self._take(WORKLOAD)),
             group(
                 "KV cache" if "kv_len" in self._fields else "Formats",
-                *self._take(_LAYER_STORAGE if op == "mla" else _STORAGE),
+                *self._take(_LAYER_STORAGE if op == "mla" else STORAGE),
             ),
             group(
                 "Machine and tiles",
@@ -78,7 +78,7 @@ class Sidebar:
                 reset if tiles_set else None,
             ),
             self._folded("More of the schedule", Schedule.model_fields),
-            self._folded("Heads and widths", _SHAPE),
+            self._folded("Heads and widths", SHAPE),
             self._folded(
                 "Mask and scores" if op == "attention" else "Options",
                 type(self._experiment.problem).model_fields,
@@ -114,7 +114,7 @@ class Sidebar:
 
     def _folded(self, title: str, names: Iterable[str]) -> Block | None:
         controls = self._take(names)
-        keys = [control.key for control in controls if control.key not in _SHAPE]
+        keys = [control.key for control in controls if control.key not in SHAPE]
         count = sum(self._value(name) != self._fields[name].default for name in keys)
         return group(title, *controls, folded=True, note=f"{count} set" * (count > 0)) if controls else None
 
