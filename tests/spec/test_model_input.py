@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tilescope.app.cli import main
 from tilescope.spec.errors import InputError
-from tilescope.spec.models import MODEL_PRESETS, load_model, parse_config
+from tilescope.spec.models import MODEL_PRESETS, load_hub_model, load_model, parse_config
 from tilescope.spec.models.keys import SPELLINGS
 from tilescope.spec.models.sources import MAX_CONFIG_BYTES
 
@@ -176,6 +176,12 @@ def test_mistyped_names_do_not_reach_the_hub(hub, tmp_path, name):
     with pytest.raises(InputError, match=r"did you mean 'deepseek-v3'|empty|no such file"):
         load_model(name)
     assert not hub
+
+
+def test_the_hub_loader_never_reads_a_path(hub, tmp_path):
+    with pytest.raises(InputError, match="not a Hub name"):
+        load_hub_model(str(tmp_path))
+    assert load_hub_model("owner/model").name == "owner/model" and hub == ["owner/model"]
 
 
 def test_hub_failures_name_the_fix(monkeypatch):

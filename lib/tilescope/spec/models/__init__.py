@@ -3,6 +3,16 @@
 from tilescope.spec.models.kinds import Latent, LayerKind, Rope
 from tilescope.spec.models.model import Experts, Model
 from tilescope.spec.models.presets import MODEL_PRESETS
-from tilescope.spec.models.sources import load_model, parse_config
+from tilescope.spec.models.sources import load_hub_model, load_model, parse_config
 
-__all__ = ["MODEL_PRESETS", "Experts", "Latent", "LayerKind", "Model", "Rope", "load_model", "parse_config"]
+__all__ = [
+    "MODEL_PRESETS",
+    "Experts",
+    "Latent",
+    "LayerKind",
+    "Model",
+    "Rope",
+    "load_hub_model",
+    "load_model",
+    "parse_config",
+]

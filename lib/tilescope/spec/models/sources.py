@@ -32,12 +32,19 @@ def load_model(source: str | os.PathLike[str]) -> Model:
             return read_config(config, preset)
     is_path = not isinstance(source, str) or name.lower().endswith(".json")
     if not is_path and _HUB_NAME.fullmatch(name) and not os.path.isdir(path.parent):
-        return _read_file(_download(name), name)
+        return load_hub_model(name)
     if is_path or "/" in name:
         raise InputError(f"{name}: no such file or folder")
     raise InputError(
         f"{name!r} is not a model preset, a file or a Hub name (owner/model); {suggest(name, MODEL_PRESETS)}"
     )
+
+
+def load_hub_model(name: str) -> Model:
+    """Unlike `load_model`, it never takes the name for a path, so a page may pass on a visitor's text."""
+    if not _HUB_NAME.fullmatch(name):
+        raise InputError(f"{name[:60]!r} is not a Hub name; write it as owner/model")
+    return _read_file(_download(name), name)
 
 
 def parse_config(data: bytes, name: str = "config.json") -> Model:
