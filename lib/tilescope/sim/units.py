@@ -8,6 +8,7 @@ from tilescope.plan.attention import AttentionPlan, plan_attention
 from tilescope.plan.columns import Columns
 from tilescope.plan.grid import plan_grid
 from tilescope.plan.query_tiles import kv_tile_count
+from tilescope.plan.tile_map import leading_tasks
 from tilescope.plan.tiling import Ints, ceil_div, unroll
 from tilescope.sim.attention import attention_kind_keys
 from tilescope.sim.grid import grid_kind_keys
@@ -18,7 +19,6 @@ from tilescope.spec.problem import Attention, Problem
 from tilescope.spec.schedule import Schedule
 
 _MOST_LOOKED_UP = 1 << 21  # KV tiles that are tested against a mask
-_MOST_SORTED = 1 << 18  # tasks that are expanded in order to find the first ones
 
 
 class Units(NamedTuple):
@@ -59,8 +59,7 @@ def _kinds(work: Work, keys: Ints) -> Ints:
 
 
 def _attention(plan: AttentionPlan, machine: Machine, work: Work, most: int) -> Units:
-    tile_end = np.searchsorted(plan.tiles.splits.cumsum() * plan.head_blocks, _MOST_SORTED, "right")
-    tasks = plan.tasks(0, max(int(tile_end), 1))[:most]
+    tasks = leading_tasks(plan)[:most]
     begin, end = tasks["key_begin"].astype(np.int64), tasks["key_end"].astype(np.int64)
     walked = kv_tile_count(begin, end, plan.tiles.split[tasks["tile"]], plan.tile_kv)
     keys = np.maximum(end - begin, 0)
