@@ -15,6 +15,7 @@ MAX_TABLE_BYTES = 1 << 29
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 50  # searched for the header
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,. '\u00a0\u202f])\d{3}(\1\d{3})*(?:(?!\1)[.,]\d+)?")
+_COMMENT = re.compile(r"#(?!##+$|(DIV/0!|N/A|VALUE!|REF!|NAME\?|NUM!|NULL!)$)")  # not a spreadsheet's error
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 
 
@@ -115,7 +116,7 @@ def parse_table(
     numbers, line = [], start + first_line
     try:
         for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]) and not (rows and cells[0].startswith("#")):
+            if any(cells := [cell.strip() for cell in cells]) and not (rows and _COMMENT.match(cells[0])):
                 rows.append(cells)
                 numbers.append(line)
             line = start + reader.line_num + first_line
