@@ -16,8 +16,8 @@ def walk(blocks):
 
 
 class Visit:
-    def __init__(self, link="", wait=True):
-        self.bench = Workbench(link)
+    def __init__(self, link="", wait=True, page=Workbench):
+        self.bench = page(link)
         self.panels = [self.bench.top, self.bench.view, self.bench.controls, self.bench.toolbar]
         self.downloads = {}
         for panel in self.panels:

@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -232,3 +234,10 @@ def test_the_real_model_says_the_same_however_it_is_served(real_checkpoint):
     ]
     draft = Network(real_checkpoint, "w4a8", quantised_head=True)
     check_every_way_gives_the_same_tokens(Network(real_checkpoint, "f32"), prompts, 10, [draft], 6)
+
+
+def test_the_manual_s_examples_run(real_checkpoint, capsys):
+    manual, names = (Path(__file__).parents[2] / "docs" / "real-model.md").read_text(), {}
+    for example in re.findall(r"```python\n(.*?)```", manual, re.S):
+        exec(example, names)
+    assert "Paris" in capsys.readouterr().out

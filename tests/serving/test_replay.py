@@ -17,6 +17,7 @@ from tilescope.serving.step import ServedModel
 from tilescope.serving.sweep import sweep
 from tilescope.serving.workload import Workload, generate_trace
 from tilescope.spec.models import MODEL_PRESETS, load_model
+from vllm_run import vllm_run
 
 LLAMA = make_scenario("llama-3.1-8b", "h100")
 CHAT = generate_trace(Workload(requests=60, rate=40, output_tokens=64))
@@ -27,20 +28,11 @@ def figures(trace=CHAT, scenario=LLAMA, **settings):
 
 
 def test_the_real_vllm_run_on_an_rtx_4090(reference_data):
-    run = reference_data / "serving" / "vllm_RTX4090_llama3.1-8b"
-    meta = json.loads((run / "meta.json").read_text())
-    real = [json.loads(line) for line in (run / "requests.jsonl").read_text().splitlines()]
-    scenario = make_scenario(
-        "llama-3.1-8b", "rtx4090", pages=meta["kv_cache"]["num_gpu_blocks"], page_size=meta["kv_cache"]["block_size"],
-        max_tokens=meta["engine_kwargs"]["max_num_batched_tokens"], max_seqs=meta["engine_kwargs"]["max_num_seqs"],
-    )  # fmt: skip
-    found = figures(make_trace(run.parent / "workload.csv", scenario), scenario)
-    ttft = np.mean([row["first_token_ts"] - row["queued_ts"] for row in real])
-    tpot = np.mean(
-        [(row["last_token_ts"] - row["first_token_ts"]) / (row["output_toks"] - 1) for row in real]
-    )
-    assert found["ttft_ms_mean"] == pytest.approx(1e3 * ttft, rel=0.15)
-    assert found["tpot_ms_mean"] == pytest.approx(1e3 * tpot, rel=0.10)
+    workload, settings, real = vllm_run(reference_data)
+    scenario = make_scenario("llama-3.1-8b", "rtx4090", **settings)
+    found = figures(make_trace(workload, scenario), scenario)
+    assert found["ttft_ms_mean"] == pytest.approx(real["ttft_ms_mean"], rel=0.15)
+    assert found["tpot_ms_mean"] == pytest.approx(real["tpot_ms_mean"], rel=0.10)
 
 
 @pytest.mark.parametrize("settings", [{}, {"pages": 150}, {"batching": "static"}, {"max_seqs": 3}])
@@ -167,9 +159,7 @@ def test_speculation_gains_what_its_formula_says():
 
 def test_repeats_are_answered_from_the_result_cache_while_they_live():
     trace = generate_trace(Workload(requests=60, rate=0.1, burstiness=0, repeats=0.5, output_tokens=8))
-    repeats = (
-        1 - len({tuple(trace.blocks_of(n)) + (trace.prompts[n], trace.outputs[n]) for n in range(60)}) / 60
-    )
+    repeats = 1 - len({(*trace.blocks_of(n), trace.prompts[n], trace.outputs[n]) for n in range(60)}) / 60
     assert figures(trace, result_ttl=1e4)["result_hit_rate"] == pytest.approx(repeats)
     assert figures(trace, result_ttl=1)["result_hit_rate"] == 0 < repeats
 

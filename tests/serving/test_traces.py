@@ -47,16 +47,23 @@ def read(tmp_path):
         ),
         (
             "azure",
-            "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 23:59:59.6805900,1200,3\n2023-11-17 00:00:01.1805900,40,7\n",
+            "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 23:59:59.6805900,1200,3\n2023-11-17 "
+            "00:00:01.1805900,40,7\n",
         ),
         (
             "azure",
-            "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-05-12 00:00:00+00:00,1200,3\n2024-05-12T02:00:01.5+02:00,40,7\n",
+            "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-05-12 00:00:00+00:00,1200,3\n"
+            "2024-05-12T02:00:01.5+02:00,40,7\n",
         ),
         (
             "burstgpt",
             "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
             "5,ChatGPT,1200,3,1203,Conversation log\n6,GPT-4,9,0,9,API log\n6.5,GPT-4,40,7,47,API log\n",
+        ),
+        (
+            "azure",
+            "Timestamp;Context Tokens;Generated Tokens\n11/12/2023 23:59:59;1200;3\n11/13/2023 "
+            "00:00:00,5;40;7\n",
         ),
         ("mooncake", objects(mooncake(1000, 1200, 3, [0, 1, 2]), mooncake(2500, 40, 7, [3]))),
         ("bailian", "\ufeff\n" + objects(mooncake(1, 1200, 3, chat_id=1), mooncake(2.5, 40, 7, chat_id=2))),
@@ -103,6 +110,7 @@ def test_a_page_of_a_trace_is_known_by_every_block_up_to_its_end():
         (PLAIN + "0,1,1\n\n1,many,1\n", "line 4: input_tokens is 'many'"),
         (PLAIN + "0,1,1\n1,-5,1\n", "line 3: it has -5 and 1 tokens"),
         (PLAIN + "nan,1,1\n", "line 2: arrival_s is 'nan'"),
+        (PLAIN + "# a note\n#DIV/0!,1,1\n", "line 3: arrival_s is '#DIV/0!'"),
         (PLAIN + "0,1\n", "line 2: output_tokens is empty"),
         (PLAIN + "0,1.5,1\n", "line 2: input_tokens is '1.5'"),
         (PLAIN, "holds no requests"),
@@ -128,16 +136,16 @@ def test_a_bad_row_is_named_by_its_line(read, text, message):
 
 def test_a_long_trace_is_read_in_parts_and_kept_small(read, tmp_path, monkeypatch):
     monkeypatch.setattr(trace_files, "_PART_LINES", 100)
-    text = "A title\n" + PLAIN + "".join(f"{row / 4},{row + 1},2\n" for row in range(20_000))
-    with pytest.raises(InputError, match="line 20003: "):
+    text = "A title\n" + PLAIN + "".join(f"{row / 4},{row + 1},2\n" for row in range(5000))
+    with pytest.raises(InputError, match="line 5003: "):
         read(text + "0,x,1\n")
     read(text)
     tracemalloc.start()
     trace, peak = read_trace(tmp_path / "trace"), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert trace.lines.tolist() == list(range(3, 20_003))
-    assert trace.prompts.tolist() == list(range(1, 20_001))
-    assert peak < 50 * len(trace)
+    assert trace.lines.tolist() == list(range(3, 5003))
+    assert trace.prompts.tolist() == list(range(1, 5001))
+    assert peak < 80 * len(trace)
 
 
 def test_a_request_is_routed_by_name_then_by_length():

@@ -16,7 +16,7 @@ from tilescope.app.page import head_html
 from tilescope.spec.errors import InputError
 
 HOST, DEFAULT_PORT = "127.0.0.1", 8750
-PAGES = {"": "workbench.py", "/tune": "tune.py", "/learn": "learn.py"}  # by path
+PAGES = {"": "workbench.py", "/tune": "tune.py", "/serve": "serve.py", "/learn": "learn.py"}  # by path
 _PORTS_TRIED = 20
 _SESSION_SECONDS = 30  # that a closed tab's session is kept, in case it reconnects
 _session_managers: list[Any] = []

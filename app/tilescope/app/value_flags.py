@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter
 
-from tilescope.app.flags import _describe as describe_field
+from tilescope.app.flags import _describe
 from tilescope.spec.field_text import from_text
 from tilescope.spec.value import Value
 
@@ -20,7 +20,7 @@ def value_flags(name: str, sections: dict[str, type[Value]]) -> Any:
         for flag, declared in value.model_fields.items():
             is_switch = isinstance(declared.default, bool)
             parameter = Parameter(
-                help=describe_field(flag, declared), group=group, show_default=False,
+                help=_describe(flag, declared), group=group, show_default=False,
                 metavar=None if is_switch else "X", allow_leading_hyphen=not is_switch,
             )  # fmt: skip
             flags.append(

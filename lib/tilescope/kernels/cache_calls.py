@@ -73,6 +73,13 @@ class AttentionCall:
         launch = _remembered_launch((*self._shapes, table.shape), lengths, self._options, *self._how)
         checked = ffi.from_buffer(INT32S, launch.checked_table(table, cache.pages))
         native.run_waves(
-            self._kernel, launch.waves(), cache._native, ffi.NULL, self._q, launch.scale, checked, table.shape[1],
+            self._kernel,
+            launch.waves(),
+            cache._native,
+            ffi.NULL,
+            self._q,
+            launch.scale,
+            checked,
+            table.shape[1],
             *self._results,
-        )  # fmt: skip
+        )

@@ -50,7 +50,7 @@ class Checkpoint:
         if name not in self.files:
             raise InputError(f"{self.model.name} has no tensor {name}; give a whole causal language model")
         try:
-            with safe_open(self.files[name], "np") as file:  # type: ignore[no-untyped-call]
+            with safe_open(self.files[name], "np") as file:
                 found: Array = file.get_tensor(name)
         except (SafetensorError, TypeError, AttributeError, OSError) as error:
             raise InputError(f"cannot read {name} from {self.files[name].name}: {error}") from None
@@ -154,10 +154,11 @@ def _read_model(folder: Path, name: str) -> Model:
 
 
 def _open_folder(folder: Path, name: str) -> Checkpoint:
-    model, files = _read_model(folder, name), {}
+    model = _read_model(folder, name)
+    files: dict[str, Path] = {}
     for path in sorted(folder.glob("model*.safetensors")):
         try:
-            with safe_open(path, "np") as file:  # type: ignore[no-untyped-call]
+            with safe_open(path, "np") as file:
                 files |= dict.fromkeys(file.keys(), path)
         except (SafetensorError, OSError):
             raise InputError(f"{path} is not a whole safetensors file; download it again") from None

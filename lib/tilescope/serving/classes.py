@@ -82,6 +82,8 @@ def _read_class(place: int, entry: object, folder: Path | None) -> RequestClass:
             if folder is None:
                 raise InputError(f"model must be a preset here; {suggest(model, MODEL_PRESETS)}")
             model = str(folder / model) if (folder / model).exists() else model
+        if isinstance(entry.get("strategy"), str):
+            entry["strategy"] = entry["strategy"].strip().lower()
         return RequestClass(**entry | {"model": load_model(model) if model else None})
     except InputError as error:
         raise InputError(f"class {place}: {error}") from None

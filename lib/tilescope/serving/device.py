@@ -42,8 +42,8 @@ class Device:
         requests: NDArray[np.intp],
     ) -> None:
         self.served, machine = scenario.served(model), get_machine(scenario.machine)
-        longest = int((outcomes.prompt[requests] + outcomes.output[requests]).max(initial=0))
-        self.settings = settings = scenario.settings_for(model, longest)
+        lengths = outcomes.prompt[requests].astype(np.int64) + outcomes.output[requests]
+        self.settings = settings = scenario.settings_for(model, lengths)
         windows = tuple(map(reach, self.served.table_kinds()))
         self.scheduler = make_scheduler(settings, windows)
         self.log = DeviceLog(model, settings, len(windows))
@@ -172,10 +172,8 @@ class Device:
             self._preempted_at[sequence] = self.now
         for sequence in batch.admitted:
             if (since := self._preempted_at.pop(sequence, None)) is None:
-                outcomes.admitted[sequence.request], outcomes.reused[sequence.request] = (
-                    self.now,
-                    sequence.reused,
-                )
+                outcomes.admitted[sequence.request] = self.now
+                outcomes.reused[sequence.request] = sequence.computed
             elif sequence.request < MOST_LANES:
                 log.gaps.append((sequence.request, since, self.now))
         tokens, prompt_tokens = len(batch.decodes), 0

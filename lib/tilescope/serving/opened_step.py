@@ -42,8 +42,10 @@ def open_step(
     for batch, seconds in watched(chosen, len(trace), progress):
         if number is not None:
             ahead = number - chosen.log.steps
+        elif (wanted_time := time or 0) < chosen.now + seconds:
+            ahead = min(max(0, int((wanted_time - chosen.now) / seconds * batch.steps)), batch.steps - 1)
         else:
-            ahead = max(0, int(((time or 0) - chosen.now) / seconds * batch.steps))
+            continue
         if 0 <= ahead < batch.steps:
             return describe_step(scenario, chosen, batch, seconds, ahead)
     wanted = f"step {number:,}" if number is not None else f"step at or after {time:.6g} s"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 PAGE_STATES = ("free", "cached", "live", "shared")
+_NO_KEY = -1
 
 
 class BlockPool:
@@ -19,7 +20,7 @@ class BlockPool:
         self.shared = 0
         self.ref_counts: list[int] = []  # of the pages used so far, so that a vast pool costs nothing
         self.page_of: dict[int, int] = {}  # by key
-        self._key_of: list[int | None] = []
+        self._key_of: list[int] = []
         self._free: list[int] = []
         self._cached: OrderedDict[int, None] = OrderedDict()
 
@@ -68,7 +69,7 @@ class BlockPool:
             if holders:
                 still_held += 1
                 self.shared -= holders == 1
-            elif key_of[page] is None:
+            elif key_of[page] == _NO_KEY:
                 free.append(page)
             else:
                 self._cached[page] = None
@@ -78,17 +79,17 @@ class BlockPool:
         """Makes full pages findable. If two pages have one content, the first keeps the key."""
         page_of, key_of = self.page_of, self._key_of
         for page, key in zip(pages, keys, strict=True):
-            if key_of[page] is None and page_of.setdefault(key, page) == page:
+            if key_of[page] == _NO_KEY and page_of.setdefault(key, page) == page:
                 key_of[page] = key
 
     def _refill(self, missing: int) -> None:
         used = len(self.ref_counts)
         fresh = min(missing, self.pages - used)
         self.ref_counts += [0] * fresh
-        self._key_of += [None] * fresh
+        self._key_of += [_NO_KEY] * fresh
         cached, page_of, key_of = self._cached, self.page_of, self._key_of
         evicted = list(islice(cached, missing - fresh))
         for page in evicted:
-            del cached[page], page_of[key_of[page]]  # type: ignore[arg-type]
-            key_of[page] = None
+            del cached[page], page_of[key_of[page]]
+            key_of[page] = _NO_KEY
         self._free[:0] = [*reversed(evicted), *reversed(range(used, used + fresh))]

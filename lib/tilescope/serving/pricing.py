@@ -66,7 +66,7 @@ class _RowLadder(dict[int, float]):
             lists = [self._parts_for(rung) for rung in rungs]
             owner = np.repeat(np.arange(len(rungs)), [len(parts) for parts in lists])
             times = exact([part for parts in lists for part in parts], self._machine)
-            self._doublings[top] = rungs, np.bincount(owner, times, len(rungs))
+            self._doublings[top] = rungs, np.bincount(owner, times, len(rungs)).astype(np.float64)
         self[rows] = found = float(np.interp(rows, *self._doublings[top]))
         return found
 

@@ -65,7 +65,7 @@ class History:
 
     @property
     def times(self) -> NDArray[np.float64]:
-        return np.arange(len(self.rows)) * self.interval
+        return np.arange(len(self.rows), dtype=np.float64) * self.interval
 
     def column(self, name: str) -> NDArray[np.int64]:
         place = HISTORY.index(name)

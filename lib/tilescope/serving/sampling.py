@@ -36,7 +36,7 @@ class Sampling(Value):
             weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
         if self.top_k or self.top_p < 1:
             kept = self._kept(weights)
-            weights = np.bincount(kept, weights[kept], len(weights))
+            weights = np.asarray(np.bincount(kept, weights[kept], len(weights)), np.float64)
         return np.asarray(weights / weights.sum())
 
     def pick(self, weights: Probabilities, random: Generator) -> int:

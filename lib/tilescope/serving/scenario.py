@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tilescope.plan.tiling import Ints
 from tilescope.serving.classes import RequestClass
 from tilescope.serving.settings import MAX_PAGES, Prices, Serving
 from tilescope.serving.step import ServedModel
@@ -42,13 +43,13 @@ class Scenario(Value):
     def draft_for(self, model: Model) -> ServedModel | None:
         return self.served(self.draft_model) if self.draft_model and model == self.model else None
 
-    def settings_for(self, model: Model, longest: int) -> Serving:
-        """With the pool and the context filled in. `longest` is the longest request that will come."""
+    def settings_for(self, model: Model, lengths: Ints) -> Serving:
+        """With the pool and the context filled in. `lengths` are those of the requests to come."""
         serving = self.serving
         pages = serving.pages or self._pages_that_fit(model)
         context = serving.max_context or min(model.max_context or MAX_LENGTH, MAX_LENGTH)
         if serving.batching == "static" and not serving.max_context:
-            context = min(context, longest, pages * serving.page_size + 1)
+            context = int(lengths[lengths <= min(context, pages * serving.page_size + 1)].max(initial=2))
         return serving.replace(pages=pages, max_context=max(context, 2))
 
     def _pages_that_fit(self, model: Model) -> int:

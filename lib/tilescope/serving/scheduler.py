@@ -126,10 +126,11 @@ class Scheduler:
         if self._slides:
             for sequence in self.running:
                 self.tables.slide(sequence)
-        for sequence in finished:
-            self.running.remove(sequence)
-            self._seats -= 1
-            self.retire(sequence)
+        if finished:
+            self.running = [sequence for sequence in self.running if sequence.length < sequence.limit]
+            self._seats -= len(finished)
+            for sequence in finished:
+                self.retire(sequence)
         return finished
 
     def retire(self, sequence: Sequence) -> None:

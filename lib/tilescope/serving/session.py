@@ -132,7 +132,15 @@ class Session:
         sequence = generation.sequence
         state = "running" if sequence.tables else "preempted" if generation.preemptions else "waiting"
         return Answer(
-            prompt, self.text.decode(generation.tokens, bool(generation.finish)), generation.finish or state,
-            generation.reason, sequence.prompt, sequence.reused or 0, len(generation.tokens), generation.drafted,
-            generation.accepted, generation.preemptions, list(sequence.tables[0]) if sequence.tables else [],
-        )  # fmt: skip
+            prompt,
+            self.text.decode(generation.tokens, bool(generation.finish)),
+            generation.finish or state,
+            generation.reason,
+            sequence.prompt,
+            sequence.reused or 0,
+            len(generation.tokens),
+            generation.drafted,
+            generation.accepted,
+            generation.preemptions,
+            list(sequence.tables[0]) if sequence.tables else [],
+        )

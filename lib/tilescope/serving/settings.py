@@ -34,7 +34,7 @@ class Policy(Value):
         le=MAX_LENGTH,
     )
     prefix_cache: bool = knob(True, "Keep full pages for later prompts that start the same way")
-    result_ttl: float = knob(0.0, "An answer is reused for this long; 0 reuses none", unit="s", ge=0)
+    result_ttl: float = knob(0.0, "An answer is reused for this long; 0 reuses none", unit="seconds", ge=0)
     draft_tokens: int = knob(
         0, "Tokens that a draft proposes in each step", unit="tokens", ge=0, le=MAX_DRAFT
     )

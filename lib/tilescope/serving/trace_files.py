@@ -5,6 +5,7 @@ import os
 from array import array
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -23,6 +24,7 @@ _LATEST_SECONDS = 1e13
 _MAX_CLASS_NAMES = 1 << 12
 _MOST_TOKENS = (1 << 31) - 1 - MAX_LENGTH  # longer requests cannot be held, let alone served
 _MOONCAKE_BLOCK, _BAILIAN_BLOCK = 512, 16
+_WRITE_ISO = "write it as 2023-11-16 18:15:46.68"
 
 
 class _Columns(NamedTuple):
@@ -33,11 +35,13 @@ class _Columns(NamedTuple):
 
 
 _TABLES = {
-    "plain": _Columns("arrival_s", "input_tokens", "output_tokens", "class"),
-    "azure": _Columns("timestamp", "contexttokens", "generatedtokens", "class"),
-    "burstgpt": _Columns("timestamp", "request_tokens", "response_tokens", "model"),
+    _Columns("arrival_s", "input_tokens", "output_tokens", "class"): "plain",
+    _Columns("timestamp", "contexttokens", "generatedtokens", "class"): "azure",
+    _Columns("timestamp", "context_tokens", "generated_tokens", "class"): "azure",
+    _Columns("timestamp", "request_tokens", "response_tokens", "model"): "burstgpt",
 }
-_HEADINGS = tuple(dict.fromkeys(name for columns in _TABLES.values() for name in columns[:3]))
+_HEADINGS = tuple(dict.fromkeys(name for columns in _TABLES for name in columns[:3]))
+_DAY_FORMS = ("%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y")  # as spreadsheets save them
 
 
 class _Requests:
@@ -49,6 +53,7 @@ class _Requests:
         self.prompts, self.outputs, self.lines, self.classes = array("i"), array("i"), array("i"), array("h")
         self.class_names: dict[str, int] = {}
         self.origin: datetime | None = None  # of times that are dates
+        self.day_form = ""
 
     def add(self, line: int, time: Any, prompt: Any, output: Any, request_class: str) -> None:
         if not -_LATEST_SECONDS < time < _LATEST_SECONDS:
@@ -96,7 +101,7 @@ def read_trace(path: str | os.PathLike[str], name: str = "") -> Trace:
             opening = next((line.strip() for line in first if line.strip()[:1] not in "#"), "")
             if opening.startswith("["):
                 raise InputError(f"{requests.name} is a JSON array; write one request's object on each line")
-            if opening.startswith("{"):
+            if any(line.lstrip().startswith("{") for line in first[:3]) or opening.startswith("{"):
                 _read_objects(chain(first, lines), requests)
             else:
                 _read_tables(first, lines, requests)
@@ -116,8 +121,8 @@ def _lines(file: TextIO, requests: _Requests) -> Iterator[str]:
 
 def _read_tables(first: list[str], rest: Iterator[str], requests: _Requests) -> None:
     table = parse_table("".join(first), _HEADINGS, requests.name)
-    requests.format = max(_TABLES, key=lambda format: len({*_TABLES[format][:3]} & {*table.names}))
-    columns = _TABLES[requests.format]
+    columns = max(_TABLES, key=lambda columns: len({*columns[:3]} & {*table.names}))
+    requests.format = _TABLES[columns]
     if missing := [name for name in columns[:3] if name not in table.names]:
         raise InputError(f"{requests.name} has no column {missing[0]}; it needs {', '.join(columns[:3])}")
     header, read = table.separator.join(table.names) + "\n", len(first)
@@ -140,16 +145,40 @@ def _add_rows(table: Table, columns: _Columns, requests: _Requests) -> None:
 
 def _seconds(table: Table, column: str, requests: _Requests) -> list[float | None]:
     """From the first date in the file. A date with no zone is taken as UTC."""
+    cells = table.cells(column)
+    if cells and not requests.origin:
+        requests.day_form = _day_form(table, column, cells)
     times: list[float | None] = []
-    for row, cell in enumerate(table.cells(column)):
+    for row, cell in enumerate(cells):
         try:
-            date = datetime.fromisoformat(cell)
+            day, _, clock = cell.rpartition(" ")
+            date = datetime.fromisoformat(
+                f"{_iso_day(day, requests.day_form)} {clock}" if requests.day_form else cell
+            )
         except ValueError:
-            raise table.error(row, f"{column} is {cell[:40]!r}; write it as 2023-11-16 18:15:46.68") from None
+            raise table.error(row, f"{column} is {cell[:40]!r}; {_WRITE_ISO}") from None
         date = date if date.tzinfo else datetime.combine(date, date.time(), UTC)
         requests.origin = requests.origin or date
         times.append((date - requests.origin).total_seconds())
     return times
+
+
+def _day_form(table: Table, column: str, cells: list[str]) -> str:
+    """The one of _DAY_FORMS that reads most of the days; none for ISO dates."""
+    days = {cell.rpartition(" ")[0] for cell in cells}
+    read = {form: sum(bool(_iso_day(day, form)) for day in days) for form in _DAY_FORMS}
+    best = [form for form in read if read[form] == max(read.values()) > 0]
+    if len(best) > 1:
+        raise table.error(0, f"{column} is {cells[0][:40]!r}, with the day or the month first; {_WRITE_ISO}")
+    return "".join(best)
+
+
+@lru_cache(maxsize=1024)
+def _iso_day(day: str, form: str) -> str:
+    try:
+        return datetime.strptime(day, form).date().isoformat()
+    except ValueError:
+        return ""
 
 
 def _read_objects(lines: Iterator[str], requests: _Requests) -> None:
@@ -176,7 +205,7 @@ def _read_objects(lines: Iterator[str], requests: _Requests) -> None:
 
 def _add_object(line: int, fields: dict[str, Any], requests: _Requests) -> None:
     for name in ("timestamp", "input_length", "output_length"):
-        found = fields.get(name)
+        found: Any = fields.get(name)
         if type(found) not in (int, float) or abs(found) > 1e300 or (name != "timestamp" and found % 1):
             problem = f"is {found!r:.40}" if name in fields else "is missing"
             raise requests.error(line, f"{name} {problem}; give a {'whole ' * (name != 'timestamp')}number")
@@ -185,8 +214,14 @@ def _add_object(line: int, fields: dict[str, Any], requests: _Requests) -> None:
     requests.add(line, seconds, fields["input_length"], fields["output_length"], request_class)
     try:
         ids = [] if fields.get("hash_ids") is None else fields["hash_ids"]
-        # Ids may be unsigned 64-bit hashes.
-        requests.blocks.fromlist([block - (1 << 64) if block >= 1 << 63 else block for block in ids])
+        requests.blocks.fromlist([_block_id(block) for block in ids])
     except (TypeError, OverflowError):
         raise requests.error(line, "hash_ids must be a list of whole numbers of up to 64 bits") from None
     requests.block_ends.append(len(requests.blocks))
+
+
+def _block_id(given: Any) -> Any:
+    """An id may be an unsigned 64-bit hash, or be written as 7.0."""
+    if type(given) is float:
+        return int(given) if given.is_integer() and abs(given) < 1 << 53 else given
+    return given - (1 << 64) if given >= 1 << 63 else given

@@ -100,7 +100,7 @@ def generate(
     attempt: int = 0,
     progress: Progress = quiet,
 ) -> Frame:
-    """Frames on the way travel as progress reports: see `frame_in`. `attempt` tells repeated requests apart."""
+    """Frames travel as progress reports: see `frame_in`. `attempt` tells repeated requests apart."""
     for frame in _open(model, progress).stream(prompts, how, policy, sampling, progress=progress):
         made = sum(answer.output_tokens for answer in frame.answers)
         progress(json.dumps(wire.encode(frame)), made / (how.max_output * len(frame.answers)))

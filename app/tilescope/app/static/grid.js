@@ -1,6 +1,7 @@
 // A map of cells on a canvas. Besides values, shape, x, y, height and kinds, a block may have:
 //   scale      {ramp, low, high, log, label, blank}: colours numbers; `blank` says what NaN or -inf means
 //   labels     a whole number for each cell, written in it if there is room; labelName says what it is
+//   unlabelled the label of cells that are to show none
 //   cut        for each cell, the share of its width that is drawn as unused; cutName says what that means
 //   bars       for each cell, whether a bar marks its left edge; barName says what that means
 //   rowLines, columnLines   borders, in cells
@@ -130,7 +131,7 @@ function paintDetails(pen, colours, area, block, data, colourOf) {
     pen.textAlign = "center";
     data.labels.forEach((label, index) => {
       const [[x, y], colour] = [corner(index), colourOf(data.values[index])];
-      if (!colour) return;
+      if (!colour || label === block.unlabelled) return;
       const dark = parseInt(colour.slice(3, 5), 16) < 140;
       pen.fillStyle = data.cut?.[index] > 0.4 ? colours.ink : dark ? "#fff" : COLOURS.ink[0];
       pen.fillText(label, x + cellWidth / 2 - 1, y + cellHeight / 2);
@@ -203,7 +204,7 @@ renderers.grid = (context) => {
     const where = [[block.y, row], [block.x, column]]
       .filter(([axis]) => axis.label)
       .map(([axis, at]) => `${axis.label} ${number(Math.floor(axis.start + at * axis.step))}`);
-    return what && [what, where.join(", "), data.labels && `${block.labelName} ${number(data.labels[index])}`];
+    return what && [what, where.join(", "), data.labels && data.labels[index] !== block.unlabelled && `${block.labelName} ${number(data.labels[index])}`];
   };
   canvas.addEventListener("pointermove", (event) => {
     const cell = area && cellAt(event);

@@ -21,7 +21,8 @@ renderers.anchor = () => {
   const el = Object.assign(make("a"), { target: "_blank", rel: "noreferrer" });
   const update = (block) => {
     setText(el, block.text);
-    if (block.address.startsWith("https://")) el.href = block.address;
+    el.className = block.style ?? "";
+    if (/^(https:\/\/|\/\?)/.test(block.address)) el.href = block.address; // a report, or the Workbench
   };
   return { el, update };
 };

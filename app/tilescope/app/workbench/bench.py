@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tilescope.app.blocks import Block, box, button, choice, columns, text, upload
+from tilescope.app.handover import open_address
 from tilescope.app.jobs import Job, shared_workers
 from tilescope.app.live import LivePage
 from tilescope.app.scene import Desk, Part, Scene
@@ -11,6 +12,8 @@ from tilescope.app.views.accuracy import accuracy
 from tilescope.app.views.cache_modes import cache_modes_view
 from tilescope.app.views.comparison import comparison, comparison_sentence
 from tilescope.app.views.correctness import correctness, error_card
+from tilescope.app.views.devices import devices
+from tilescope.app.views.experts import experts
 from tilescope.app.views.layer import layer
 from tilescope.app.views.loops import loops_card
 from tilescope.app.views.memory import memory
@@ -27,6 +30,7 @@ from tilescope.plan.tile_map import Place
 from tilescope.run.execution import Execution, execute
 from tilescope.run.hub import hub_model
 from tilescope.run.result import simulate_experiment
+from tilescope.sim.links import on_links
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment_files import MAX_EXPERIMENT_BYTES, to_link
 
@@ -49,6 +53,8 @@ def _stepper(scene: Scene) -> list[Block | None]:
 
 
 _VIEWS: dict[str, tuple[str, View]] = {
+    "experts": ("Experts", experts),
+    "devices": ("Devices", devices),
     "layer": ("Layer", layer),
     "overview": ("Tiles", overview),
     "correctness": ("Correctness", _of_part(correctness)),
@@ -81,7 +87,7 @@ class Workbench(LivePage):
         self.toolbar = self.panel(self._draw_toolbar, "toolbar", shows_progress=True)
         if link:
             self.desk.select(Place())
-            self.attempt(partial(self.editor.open_link, link))
+            self.attempt(partial(open_address, self.editor, link))
 
     @property
     def scene(self) -> Scene:
@@ -99,6 +105,10 @@ class Workbench(LivePage):
 
     def _views(self) -> tuple[View, Block]:
         views = dict(_VIEWS)
+        if self.scene.experiment.problem.op != "experts":
+            del views["experts"]
+        if not any(on_links(part.problem) for part in self.scene.parts.values()):
+            del views["devices"]
         if not self.scene.is_layer:
             del views["layer"]
         if "attention" not in self.scene.parts:

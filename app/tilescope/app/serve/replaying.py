@@ -1,0 +1,246 @@
+"""The Serve page while it replays a trace: its controls, the work that it asks for, and its views."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tilescope.app.blocks import (
+    Block,
+    box,
+    button,
+    card,
+    placeholder,
+    plot,
+    stat,
+    text,
+)
+from tilescope.app.controls import index_control
+from tilescope.app.jobs import Job, Jobs
+from tilescope.app.serve import replay_views as views
+from tilescope.app.serve.desk import ReplayDesk
+from tilescope.app.serve.figures import pool_figure, speedup_figure
+from tilescope.app.serve.pictures import lanes
+from tilescope.app.serve.sidebar import sidebar
+from tilescope.app.serve.step_view import step_view
+from tilescope.app.wording import counted, sentence
+from tilescope.serving import work
+from tilescope.serving.classes import STANDARD
+from tilescope.serving.settings import Serving, Target
+from tilescope.serving.speculation import speedups
+from tilescope.serving.sweep import SweepPoint
+
+_Value = TypeVar("_Value")
+_VIEWS = {
+    "overview": "Pool and requests", "latency": "Latency", "step": "One step",
+    "speculation": "Speculation", "cost": "Cost", "sweep": "Sweep",
+}  # fmt: skip
+_LANES = 60
+_DRAFTS, _ACCEPTANCES = tuple(range(1, 9)), (0.3, 0.5, 0.7, 0.9)
+
+
+def when_done(job: Job[_Value] | None, draw: Callable[[_Value], list[Block | None]]) -> list[Block | None]:
+    if job and job.value is not None:
+        return draw(job.value)
+    return [placeholder(sentence(job.status), 200, "bad" if job.error else "muted")] if job else []
+
+
+class Replaying:
+    def __init__(self, jobs: Jobs) -> None:
+        self.desk, self._jobs = ReplayDesk(), jobs
+        self._overview: Job[work.Overview] | None = None
+        self._further: Job[Any] | None = None  # what the present view needs besides
+        self._step: dict[str, Any] = {}  # a number or a time; the busiest moment if neither
+        self._first_lane = 0
+        self._swept: tuple[Any, ...] | None = None  # what the visitor last asked to sweep
+
+    def ask(self) -> None:
+        desk, ask, view = self.desk, self._jobs.ask, self._tabs()[0]
+        source, scenario = desk.source, desk.scenario
+        self._overview, self._further = ask(work.overview, source, scenario), None
+        if view == "sweep" and self._swept == self._sweep_arguments():
+            self._further = ask(work.sweep_settings, *self._sweep_arguments())
+        if (found := self._overview.value) and found.devices[place := self._device(found)[0]].steps:
+            device = found.devices[place]
+            if view == "step":
+                busiest = int(device.history.column("step")[device.history.column("running").argmax()])
+                which = {"number": busiest} | self._step
+                which["number"] = None if "time" in which else min(which["number"], device.steps - 1)
+                self._further = ask(work.one_step, source, scenario, device=place, **which)
+            elif view == "speculation":
+                self._further = ask(
+                    speedups, scenario, device.model, *self._steady(found), _DRAFTS, self._acceptances()
+                )
+
+    def controls(self) -> list[Block | None]:
+        found = self._overview.value if self._overview else None
+        return sidebar(self.desk, found.devices[0].settings if found else self.desk[Serving])
+
+    def top(self) -> list[Block | None]:
+        job = self._overview
+        if job and job.value:
+            return [views.result_line(job.value.summary), self._tabs()[1]]
+        pending = bool(job and job.pending)
+        stats = box(
+            "stats", stat("Finished", "Replaying…" if pending else "Not replayed", "no result yet", "muted")
+        )
+        again = None if pending else button("retry", "Try again", self._jobs.retry)
+        why = box(
+            "sentence",
+            text(sentence(job.status) if job else "", "bad" if job and job.error else "muted", "why"),
+            again,
+        )
+        return [
+            box("summary", stats, why, key="result", state="running" if pending else "failed"),
+            self._tabs()[1],
+        ]
+
+    def view(self) -> list[Block | None]:
+        name = self._tabs()[0]
+        if name == "sweep":
+            return self._sweep()
+        if not (found := self._overview and self._overview.value):
+            return [placeholder("The views appear when the replay has finished.", 300)]
+        place, picker = self._device(found)
+        if name == "cost":
+            return views.cost(found.summary, self.desk)
+        if not found.devices[place].steps:
+            return [
+                box("line", text("This device ran no step.", "muted"), picker),
+                views.refusals(found.summary),
+            ]
+        if name == "latency":
+            return views.latency(found.summary, found.curves, found.devices[place], picker)
+        if name == "overview":
+            return self._pool_and_lanes(found, place, picker)
+        if name == "speculation":
+            return when_done(self._further, partial(self._speculation, found, picker))
+        steps = found.devices[place].steps
+        return when_done(self._further, partial(step_view, self.desk, steps, self._open_step, picker))
+
+    def _tabs(self) -> tuple[str, Block]:
+        return self.desk.option("view", "View", _VIEWS, style="tabs")
+
+    def _device(self, found: work.Overview) -> tuple[int, Block | None]:
+        names = {str(place): device.model.name for place, device in enumerate(found.devices)}
+        place, picker = self.desk.option("device", "Device", names, style="segments")
+        return int(place), picker if len(names) > 1 else None
+
+    def _open_step(self, **which: Any) -> None:
+        self._step, self.desk.options["view"] = which, "step"
+
+    def _pool_and_lanes(self, found: work.Overview, place: int, picker: Block | None) -> list[Block | None]:
+        outcomes, device, scenario = found.first_requests, found.devices[place], self.desk.scenario
+        last = max(0, len(outcomes.arrival) - _LANES)
+        first = min(self._first_lane, last)
+
+        def open_lane(request: int, time: float) -> None:
+            model = (*scenario.classes, STANDARD)[outcomes.classes[request]].model or scenario.model
+            self.desk.options["device"] = str([one.model for one in found.devices].index(model))
+            if np.isnan(outcomes.admitted[request]):
+                return
+            self._open_step(time=min(max(time, outcomes.admitted[request]), outcomes.finish[request] - 1e-9))
+
+        scale, zoom = self.desk.option(
+            "scale", "Scale", {"used": "Pages used", "whole": "Whole pool"}, style="segments"
+        )
+        pool = plot(
+            "pool", pool_figure(device, scale == "whole"), 200, lambda step: self._open_step(number=int(step))
+        )
+        caption = (
+            f"{device.settings.pages:,} pages of {device.settings.page_size} tokens. Shared pages have "
+            "several "
+        )
+        caption += "holders; cached ones have none, but a later prompt may find them. Click to open a step."
+        mover = index_control(
+            "first_lane", "From request", first, last + 1, partial(setattr, self, "_first_lane")
+        )
+        gaps = [gap for one in found.devices for gap in one.gaps]
+        return [
+            views.refusals(found.summary),
+            card("The pool over time", caption, pool, tools=[picker, zoom]),
+            card(
+                "A lane for each request",
+                "Click to open the step at that moment.",
+                lanes(outcomes, gaps, range(first, first + _LANES), 268, open_lane),
+                tools=[mover if last else None],
+            ),
+        ]
+
+    def _steady(self, found: work.Overview) -> tuple[int, int]:
+        """The batch and the length at which speculation is priced."""
+        device, outcomes = found.devices[self._device(found)[0]], found.first_requests
+        batch = self._batch_choice(found)[0]
+        lengths = (outcomes.prompt + outcomes.output // 2).clip(0, device.settings.max_context)
+        return int(batch), max(1, int(np.median(lengths)))
+
+    def _batch_choice(self, found: work.Overview) -> tuple[str, Block]:
+        device = found.devices[self._device(found)[0]]
+        mean = str(max(1, round(device.sequence_steps / device.steps)))
+        sizes = {mean: f"{mean}, this replay's mean"} | {
+            size: size for size in ("1", "8", "64", "256") if size != mean
+        }
+        return self.desk.option("steady_batch", "Batch", sizes)
+
+    def _acceptances(self) -> tuple[float, ...]:
+        return tuple(sorted({*_ACCEPTANCES, self.desk[Serving].acceptance}))
+
+    def _speculation(self, found: work.Overview, picker: Block | None, gains: Any) -> list[Block | None]:
+        chances, chosen = self._acceptances(), self.desk[Serving].acceptance
+        row, (batch, length) = gains[chances.index(chosen)], self._steady(found)
+        verdict = f"At {chosen:.0%} acceptance, the best draft is {counted(_DRAFTS[row.argmax()], 'token')}: "
+        verdict += f"{row.max():.2f} times the speed of plain decoding."
+        caption = (
+            f"For {counted(batch, 'sequence')} of {length:,} tokens. Checking a draft is nearly free while "
+            "a step "
+        )
+        caption += (
+            "is bound by loading weights, and stops being so in a large batch. Click a point to use its "
+            "length."
+        )
+        figure = plot(
+            "speedups",
+            speedup_figure(gains, _DRAFTS, chances, chosen),
+            360,
+            lambda drafts: self.desk.change(draft_tokens=drafts),
+        )
+        tools = [picker, self._batch_choice(found)[1]]
+        return [
+            card(
+                "Speed-up against draft length and acceptance",
+                caption,
+                figure,
+                text(verdict, key="best_draft"),
+                tools=tools,
+            )
+        ]
+
+    def _sweep_arguments(self) -> tuple[Any, ...]:
+        """Without the settings that a sweep varies, so that using one of its rows keeps it."""
+        scenario = self.desk.scenario.change(load=1.0, max_seqs=Serving().max_seqs)
+        if not scenario.serving.pages:
+            scenario = scenario.change(page_size=Serving().page_size, cache_dtype=Serving().cache_dtype)
+        return self.desk.source, scenario, self.desk[Target]
+
+    def _sweep(self) -> list[Block | None]:
+        def start() -> None:
+            self._swept = self._sweep_arguments()
+            self._jobs.retry()
+
+        def adopt(point: SweepPoint) -> None:
+            names = "page_size", "cache_dtype", "max_seqs", "pages", "load"
+            self.desk.change(**{name: getattr(point, name) for name in names})
+
+        caption = (
+            "Each page size, cache format and batch limit is replayed at rising load until it misses the "
+            "target. "
+        )
+        caption += "The one that carries most traffic costs least. Times are simulated."
+        target = box(
+            "line",
+            *self.desk.controls(*Target.model_fields),
+            button("sweep", "Sweep", start, style="primary"),
+        )
+        table_blocks = when_done(self._further, partial(views.sweep_table, adopt=adopt))
+        return [card("The cheapest setting that meets a target", caption, target, *table_blocks)]
