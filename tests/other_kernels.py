@@ -24,7 +24,10 @@ def flash(bug="", block_m=16, block_n=32, dtype="f32", split=None, splits=None, 
     def block(q, pos, fetch, lo, hi, n, scale, causal, window, softcap):
         minus = {"floor": -5e4, "floor-both": -1e4, "floor-0": 0.0}.get(bug, -np.inf)
         m = np.full(q.shape[:2], minus, np.float32)
-        l, acc = np.zeros_like(m), 0 * fetch(np.arange(1) + n + (1 << 20), True)[1] * m[..., None].clip(0, 0)
+        total, acc = (
+            np.zeros_like(m),
+            np.zeros((*m.shape, fetch(np.arange(1), True)[1].shape[-1]), np.float32),
+        )
         for start in range(lo, hi, block_n):
             j = start + np.arange(block_n)
             k, v = fetch(j, bug != "poison")
@@ -42,11 +45,11 @@ def flash(bug="", block_m=16, block_n=32, dtype="f32", split=None, splits=None, 
             new = np.maximum(m, s.max(-1))
             safe = new if bug == "no-guard" else np.where(np.isinf(new), 0, new)
             p, keep = np.exp2((s - safe[..., None]) * np.float32(1.44269504)), np.exp(m - safe)
-            l = l * keep + p.sum(-1)
+            total = total * keep + p.sum(-1)
             acc = acc * (1 if bug == "no-rescale" else keep[..., None]) + np.einsum("thj,jhd->thd", low(p), v)
             m = new
         bare = bug == "split-0/0" or (bug == "empty-0/0" and n == 0)
-        return acc / (l if bare else np.where(l == 0, 1, l))[..., None], m + np.log(l)
+        return acc / (total if bare else np.where(total == 0, 1, total))[..., None], m + np.log(total)
 
     def borders(lo, hi, longest):
         if split:
@@ -107,13 +110,13 @@ def flash(bug="", block_m=16, block_n=32, dtype="f32", split=None, splits=None, 
                 out, lse = parts[0]
                 for other, other_lse in parts[1:]:
                     unit = np.float32({"base-2": 1 / np.log(2), "exp2-merge": np.log(2)}.get(bug, 1))
-                    total = np.logaddexp(lse * unit, other_lse * unit)
-                    safe = total if bug == "merge-nan" else np.where(np.isinf(total), 0, total)
+                    joint = np.logaddexp(lse * unit, other_lse * unit)
+                    safe = joint if bug == "merge-nan" else np.where(np.isinf(joint), 0, joint)
                     out = (
                         out * np.exp(lse * unit - safe)[..., None]
                         + other * np.exp(other_lse * unit - safe)[..., None]
                     )
-                    lse = total / unit
+                    lse = joint / unit
                 outs.append(low(out))
                 lses.append(lse)
             first += new
@@ -161,5 +164,45 @@ def sdpa(torch, dtype):
         mask = (j <= i) & (i - j < (window or 1 << 30))
         attend = torch.nn.functional.scaled_dot_product_attention
         return attend(q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+
+    return kernel
+
+
+def textbook(bug="", dtype="f32", parts=3, pad_to=24):
+    """A token and a head at a time, with an additive mask, and splits counted over the keys that it sees."""
+
+    def attend(score, v):
+        top = max(score.max(initial=-np.inf), -65504 if bug == "half-min" else -np.inf)
+        if not np.isfinite(score).any():
+            return np.zeros(v.shape[1]), -np.inf
+        p = np.exp(score - (0 if bug == "no-max" else top))
+        return p @ v / p.sum(), top + np.log(p.sum())
+
+    def kernel(q, k_cache, v_cache, block_table, kv_lens, q_lens, scale, window, softcap, bias, sinks):
+        out, size, token = np.zeros((*q.shape[:2], v_cache.shape[-1])), k_cache.shape[1], 0
+        for row, n, new in zip(block_table, kv_lens, q_lens, strict=True):
+            pages = row[0] + np.arange(-(-n // size)) if bug == "no-table" else row[: -(-n // size)]
+            k, v = (pool[pages].reshape(-1, *pool.shape[2:]).astype(float) for pool in (k_cache, v_cache))
+            if bug != "whole-pages":
+                k, v = (np.pad(x[:n], ((0, -n % pad_to), (0, 0), (0, 0))) for x in (k, v))
+            for i in range(new):
+                j, at = np.arange(len(k)), i if bug == "tril" else n - new + i
+                seen = (j <= at + (bug == "sees-next")) & (j < n)
+                seen &= j >= at - window + (bug != "left-size") if window else True
+                for head in range(q.shape[1]):
+                    kv = head * k.shape[1] // q.shape[1]
+                    score = (k[:, kv] @ q[token, head] * scale).astype(np.float32)
+                    score = softcap * np.tanh(score / softcap) if softcap and bug != "cap-last" else score
+                    score += np.where(seen, 0, -1e9 if bug == "minus-1e9" else -np.inf)
+                    if bias is not None:
+                        score[:n] += bias[token, :n].clip(-1e9 if bug == "minus-1e9" else -np.inf)
+                    score = softcap * np.tanh(score / softcap) if softcap and bug == "cap-last" else score
+                    cuts = np.array_split(j[seen], parts) if bug == "log2" else [j]
+                    results = [attend(score[cut], v[cut, kv]) for cut in cuts]
+                    results += [] if sinks is None else [(np.zeros(v.shape[-1]), sinks[head])]
+                    outs, lses = (np.array(each) for each in zip(*results, strict=True))
+                    out[token, head] = attend(lses / np.log(2) if bug == "log2" else lses, outs)[0]
+                token += 1
+        return out.astype(TYPES[dtype])
 
     return kernel

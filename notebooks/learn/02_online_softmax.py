@@ -29,11 +29,11 @@ def _():
 
 
 @app.function
-def softmax_step(m, l, o, scores, values):  # noqa: E741
-    """Takes in one tile's scores [keys] and values [keys]. Returns the new m, l and o."""
+def softmax_step(m, total, out, scores, values):
+    """Takes in one tile's scores [keys] and values [keys]. Returns the new m, L and O."""
     new_m = max(m, scores.max())
     weights = np.exp(scores - new_m)
-    return new_m, l + weights.sum(), o + weights @ values
+    return new_m, total + weights.sum(), out + weights @ values
 
 
 @app.function(hide_code=True)
@@ -58,7 +58,7 @@ def picture(seen, peak):
     weights = np.where(np.arange(KEYS) < seen * TILE, np.exp(scores - top) / total, 0)
     exact = reference.softmax(scores)[0] @ values
 
-    tiles = axis("key", names=[(TILE * (at + 0.5), f"tile {at + 1}") for at in range(KEYS // TILE)])
+    tiles = axis("keys", names=[(TILE * (at + 0.5), f"tile {at + 1}") for at in range(KEYS // TILE)])
     kinds = {1: ("not loaded yet", "empty"), 2: ("in the core now", "load"), 3: ("gone from the core", "own")}
     age = np.select([np.arange(KEYS) // TILE == seen - 1, weights > 0], [2, 3], 1)
     height = np.arange(70)[::-1, None] < np.ceil(100 * weights)
@@ -73,13 +73,14 @@ def picture(seen, peak):
         ]
         for at, step in enumerate(steps)
     ]
+    agreement = "the same" if np.isclose(output / total, exact) else "take more tiles to reach it"
     headings = [
         "",
         "Largest score m",
         "Old sums are shrunk",
-        "Sum of weights l",
-        "Weighted values o",
-        "o / l",
+        "Sum of weights L",
+        "Weighted values O",
+        "O / L",
     ]
     return [
         titled(
@@ -91,7 +92,7 @@ def picture(seen, peak):
         table("history", headings, history, align="lrrrrr", chosen=seen - 1),
         figures(
             ("Online, so far", f"{output / total:.4f}", f"from {seen} of {KEYS // TILE} tiles"),
-            ("Ordinary softmax", f"{exact:.4f}", f"from all {KEYS} scores at once"),
+            ("Ordinary softmax", f"{exact:.4f}", f"from all {KEYS} scores at once; {agreement}"),
         ),
     ]  # fmt: skip
 
@@ -103,10 +104,10 @@ def score_order(peak):
 
 
 @app.function(hide_code=True)
-def finished_step(m, l, o, scores, values):  # noqa: E741
+def finished_step(m, total, out, scores, values):
     new_m = max(m, scores.max())
     shrink, weights = np.exp(m - new_m), np.exp(scores - new_m)
-    return new_m, shrink * l + weights.sum(), shrink * o + weights @ values
+    return new_m, shrink * total + weights.sum(), shrink * out + weights @ values
 
 
 @app.function(hide_code=True)
@@ -134,23 +135,25 @@ def lesson():
     }
     return Lesson(
         title=TITLE,
-        claim=f"Softmax divides by a sum over all the keys. Yet a kernel gets the exact answer while it holds only "
+        claim="Softmax divides by a sum over all the keys. "
+        "Yet a kernel gets the exact answer while it holds only "
         f"{TILE} of {KEYS} scores, and never looks back.",
         story="""
-            In NumPy you compute every score, subtract the largest, exponentiate, and divide by the sum. A core
-            has no room for a long row of scores. It sees one tile of keys, and then that tile is gone.
+            In NumPy you compute every score, subtract the largest, exponentiate, and divide by the sum. A
+            core has no room for a long row of scores. It sees one tile of keys, and then that tile is gone.
 
-            So it keeps three running results: the largest score so far, m; the sum of the weights exp(score − m),
-            l; and the sum of weight × value, o. When a larger score arrives, the old weights turn out to be too
-            big. But they are all too big by the same factor, so one multiplication repairs each sum. Below is
-            one query, and each value is a single number.
+            So it keeps three running results: the largest score so far, m; the sum of the weights exp(score −
+            m), L; and the sum of weight × value, O. When a larger score arrives, the old weights turn out to
+            be too big. But they are all too big by the same factor, so one multiplication repairs each sum.
+            Below is one query, and each value is a single number.
         """,
         prediction=Prediction(
             f"After two tiles the largest score is {before.maximum[0]:g}. The third tile holds a "
-            f"{after.maximum[0]:g}. What must happen to the old sums l and o?",
+            f"{after.maximum[0]:g}. What must happen to the old sums L and O?",
             **nearest(after.old_factor[0], factors),
             test="Go from 2 tiles to 3, and watch the earlier bars.",
-            because=f"Each old weight was exp(s − {before.maximum[0]:g}) and should be exp(s − {after.maximum[0]:g}), "
+            because=f"Each old weight was exp(s − {before.maximum[0]:g}) and should be exp(s − "
+            f"{after.maximum[0]:g}), "
             f"which is {after.old_factor[0]:.3f} times as much, whatever s is.",
         ),
         knobs={
@@ -159,20 +162,21 @@ def lesson():
         },
         picture=picture,
         maths="""
-            It works because exp(s − m′) = exp(s − m) · exp(m − m′). Nothing is approximated. With real values, o is
-            a vector, and the rest is the same. This is the step at the heart of FlashAttention.
+            It works because exp(s − m') = exp(s − m) · exp(m − m'). Nothing is approximated. With real
+            values, O is a vector, and the rest is the same. This is the step at the heart of FlashAttention.
         """,
         formulas="""
-            start:       m = −∞,  l = 0,  o = 0
-            each tile:   m′ = max(m, largest score of the tile)
-                         l  = exp(m − m′) · l + Σ exp(s − m′)
-                         o  = exp(m − m′) · o + Σ exp(s − m′) · v
-            at the end:  result = o / l
+            start:       m = −∞,  L = 0,  O = 0
+            each tile:   m' = max(m, largest score of the tile)
+                         L  = exp(m − m') · L + Σ exp(s − m')
+                         O  = exp(m − m') · O + Σ exp(s − m') · v
+            at the end:  result = O / L
         """,
         quotes=[
             Quote(
                 "softmax.h:update_softmax",
-                "A vf is a short vector of floats, one for each query, and `keep` is exp(m − m′). The first loop "
+                "A vf is a short vector of floats, one for each query, and keep is exp(m − m'). "
+                "The first loop "
                 "finds the new maximum, and the second turns scores into weights.",
             )
         ],
@@ -183,13 +187,14 @@ def lesson():
                 score_order,
                 ["The factor is 1 when a tile does not raise m."],
                 {"peak": 1},
-                "If the first tile holds the maximum, m never moves. A kernel cannot count on that, so it always multiplies.",
+                "If the first tile holds the maximum, m never moves. "
+                "A kernel cannot count on that, so it always multiplies.",
             ),
             Write(
                 "Mend softmax_step, which forgets that the old sums were made with the old maximum.",
                 softmax_step,
                 score_step,
-                ["Both l and o need the same factor.", "The factor is np.exp(m - new_m)."],
+                ["Both sums need the same factor.", "The factor is np.exp(m - new_m)."],
                 finished_step,
                 "On the first tile m is −∞, so the factor is 0, and the empty sums stay empty.",
             ),

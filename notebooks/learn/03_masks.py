@@ -111,31 +111,33 @@ def lesson():
     saving = counts("none", 2048, 64)[0] / counts(windowed, 2048, 64)[0]
     return Lesson(
         title=TITLE,
-        claim=f"In NumPy a mask is extra work. In a kernel, a mask can make the work {saving:.0f} times smaller.",
+        claim="In NumPy a mask is extra work. "
+        f"In a kernel, a mask can make the work {saving:.0f} times smaller.",
         story=f"""
-            Put the last two lessons together. The score matrix has a row for each query and a column for each key.
-            A core takes a tile of queries, and walks along the keys a tile at a time, with online softmax. The
-            whole matrix never exists.
+            Put the last two lessons together. The score matrix has a row for each query and a column for each
+            key. A core takes a tile of queries, and walks along the keys a tile at a time, with online
+            softmax. The whole matrix never exists.
 
-            A causal mask hides later keys. A sliding window also hides all but the latest few, here {WINDOW}. NumPy
-            computes every score and then overwrites the hidden ones with −∞. A kernel can tell from a tile's
-            corners that all of it is hidden, and skip it. Only tiles on the mask's edge need masking.
+            A causal mask hides later keys. A sliding window also hides all but the latest few, here {WINDOW}.
+            NumPy computes every score and then overwrites the hidden ones with −∞. A kernel can tell from a
+            tile's corners that all of it is hidden, and skip it. Only tiles on the mask's edge need masking.
         """,
         prediction=Prediction(
             f"With a window of {WINDOW}, you go from 1,024 tokens to 2,048. The number of tiles computed…",
             **nearest(growth, {"stays": 1, "about doubles": 2, "about triples": 3, "about quadruples": 4}),
-            test="Choose the window and change the tokens. Then do the same with the plain causal mask.",
-            because=f"It grows {growth:.2f} times. Each row of tiles needs the same few, so only the number of rows grows.",
+            test="Change the tokens. Then do the same with the plain causal mask.",
+            because=f"It grows {growth:.2f} times. "
+            "Each row of tiles needs the same few, so only the number of rows grows.",
         ),
         knobs={
-            "mask": Knob("Mask", list(MASKS), "causal"),
-            "tokens": Knob("Tokens", [512, 1024, 2048], 1024),
+            "mask": Knob("Mask", list(MASKS), windowed),
+            "tokens": Knob("Tokens", [512, 1024, 2048], 2048),
             "tile": Knob("Side of a tile", tiles[1:], 64),
         },
         picture=picture,
         maths="""
-            Take n tokens, tiles of side t, and a window w that is a multiple of t. Small tiles follow the mask's edge
-            closely, but as the first lesson showed, they load more for each score.
+            Take n tokens, tiles of side t, and a window w that is a multiple of t. Small tiles follow the
+            mask's edge closely, but as the first lesson showed, they load more for each score.
         """,
         formulas="""
             query i sees key j   when  j ≤ i  and  i − j < w
@@ -153,15 +155,18 @@ def lesson():
         ],
         exercises=[
             Goal(
-                f"With 2,048 tokens and a window of {WINDOW}, compute fewer than 400 tiles, and mask under a quarter of their scores.",
+                f"With 2,048 tokens and a window of {WINDOW}, compute fewer than 400 tiles, and mask under "
+                "a quarter of their scores.",
                 {"tile": Knob("Side of a tile", tiles, 256)},
                 score_tile,
                 ["Each row of tiles covers w + t keys, of which a query wants w."],
                 {"tile": 32},
-                f"The masked share is about t / (w + t), so t must be under w / 3. A side of 16 needs {counts(windowed, 2048, 16)[0]:,} tiles.",
+                "The masked share is about t / (w + t), so t must be under w / 3. "
+                f"A side of 16 needs {counts(windowed, 2048, 16)[0]:,} tiles.",
             ),
             Write(
-                "key_tiles visits every tile up to the diagonal. Make it skip those that lie before the window.",
+                "key_tiles visits every tile up to the diagonal. "
+                "Make it skip those that lie before the window.",
                 key_tiles,
                 score_range,
                 [

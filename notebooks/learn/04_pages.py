@@ -19,7 +19,12 @@ with app.setup(hide_code=True):
     from tilescope.run.pages import PageMap
 
     LENGTHS, LONGEST = (37, 150, 70, 21), 256
-    COLOURS = ("load", "matrix", "vector", "store")
+    KINDS = {
+        3: ("holds the token that you follow", "load"),
+        2: ("sequence 1", "own"),
+        1: ("other sequences", "stored"),
+        4: ("free", "empty"),
+    }
 
     TITLE = "Pages and block tables"
 
@@ -38,6 +43,9 @@ def find_slots(table_row, positions, page_size):
 
 @app.function(hide_code=True)
 def pages(size, lengths=LENGTHS):
+    if size == LONGEST:
+        stretches = tuple((sequence,) for sequence in range(len(lengths)))
+        return PageMap(ts.Attention(batch=len(lengths), kv_len=lengths, page_size=size), given=stretches)
     return PageMap(ts.Attention(batch=len(lengths), kv_len=lengths, page_size=size), seed=1)
 
 
@@ -58,43 +66,59 @@ def attend(size):
 
 
 @app.function(hide_code=True)
-def picture(size, token):
-    held, entries = pages(size), pages(size).table()
-    kinds = {at + 1: (f"sequence {at}", colour) for at, colour in enumerate(COLOURS)}
-    owner = (np.arange(len(LENGTHS))[:, None] + 1) * (entries >= 0)
-    logical, row = divmod(token, size)
-    physical = int(entries[1, logical])
+def use(held, token):
+    """For each entry of the block table: whose page it is, and the share of its slots that is empty."""
+    size, entries = held.problem.page_size, held.table()
+    sequence, logical = np.indices(entries.shape)
+    owner = np.select([entries < 0, sequence != 1, logical != token // size], [0, 1, 2], 3)
+    return owner, ((1 - filled_rows(held, sequence, logical) / size) * (entries >= 0)).astype(np.float32)
 
-    line = max(size, 128)  # slots in a line of the picture
-    slots = np.zeros(-(-held.pool_pages * size // line) * line, int)
-    slots[: held.pool_pages * size] = 6
-    for sequence, page in np.argwhere(entries >= 0):
-        filled = np.arange(size) < filled_rows(held, sequence, page)
-        slots[entries[sequence, page] * size + np.arange(size)] = np.where(filled, sequence + 1, 5)
-    slot, names = physical * size + row, [(at + 0.5, f"sequence {at}") for at in range(len(LENGTHS))]
+
+@app.function(hide_code=True)
+def memory(key, size, token):
+    """The pages in the order of their addresses, in lines of one width."""
+    held, across = pages(size), LONGEST // size
+    entries, count = held.table(), -(-held.pool_pages // across) * across
+    owner, empty = np.where(np.arange(count) < held.pool_pages, 4, 0), np.zeros(count, np.float32)
+    owner[entries[entries >= 0]], empty[entries[entries >= 0]] = (
+        part[entries >= 0] for part in use(held, token)
+    )
+    picture = grid(
+        key, owner.reshape(-1, across), axis(""), axis(""), kinds=KINDS, height=220, rowHeight=26,
+        labels=np.arange(count, dtype=np.int32), labelName="page", cut=empty, cutName="reserved but empty",
+    )  # fmt: skip
+    how = "one stretch for each sequence" if size == LONGEST else f"pages of {size} slots"
+    return titled(f"Memory, with {how}: {share_text(waste(size))} of what is reserved is empty", picture)
+
+
+@app.function(hide_code=True)
+def picture(size, token):
+    held, (logical, row) = pages(size), divmod(token, size)
+    entries, names = held.table(), [(at + 0.5, f"sequence {at}") for at in range(len(LENGTHS))]
+    listed = grid(
+        "table", use(held, token)[0], axis("the sequence's own page"), axis("sequence", names=names),
+        kinds=KINDS, height=150, columnWidth=70, labels=entries.astype(np.int32), labelName="page",
+    )  # fmt: skip
     return [
-        figures(
-            ("Reserved but empty", share_text(waste(size)), f"{held.wasted_slots} of {held.used_pages * size:,} slots"),
-            ("Entries in the table", f"{held.used_pages}"),
-            ("Outputs that differ", f"{(attend(size) != attend(LONGEST)).sum()}", "from one stretch each; C kernel, bit for bit"),
-        ),
-        titled(
-            "The block table: where each sequence's pages are",
-            grid("table", owner, axis("the sequence's first page, its second, and so on"), axis("sequence", names=names),
-                 kinds=kinds, height=150, columnWidth=70, labels=entries.astype(np.int32), labelName="page",
-                 marks=[[1, logical, 1, 1]]),
-        ),
-        titled(
-            "Memory, slot by slot, read like lines of text. Page 0 comes first",
-            grid("memory", slots.reshape(-1, line), axis(""), axis(""), height=190, rowHeight=26,
-                 kinds=kinds | {5: ("reserved but empty", "overhead"), 6: ("free", "empty")},
-                 columnLines=np.arange(0, line, size, dtype=np.float32), marks=[[*divmod(slot, line), 1, 1]]),
-        ),
+        memory("stretches", LONGEST, token),
+        memory("paged", size, token),
+        titled("The block table: the number of each page in memory", listed),
         text(
-            f"Token {token} of sequence 1 is row {row} of that sequence's page {logical}. The table says that is page "
-            f"{physical} of memory, so its slot is {physical} × {size} + {row} = {slot}."
+            f"Token {token} of sequence 1 is row {row} of that sequence's page {logical}. "
+            "The table says that is page "
+            f"{entries[1, logical]} of memory, so its slot is {entries[1, logical]} × {size} + {row} = "
+            f"{entries[1, logical] * size + row}."
         ),
-    ]  # fmt: skip
+        figures(
+            ("Slots reserved", f"{held.used_pages * size:,}", f"for {sum(LENGTHS)} tokens"),
+            ("Entries in the table", f"{held.used_pages}"),
+            (
+                "Outputs that paging changed",
+                f"{(attend(size) != attend(LONGEST)).sum()}",
+                "the C kernel, bit for bit",
+            ),
+        ),
+    ]
 
 
 @app.function(hide_code=True)
@@ -124,34 +148,36 @@ def lesson():
     each = pages(16, many).wasted_slots / len(many)
     return Lesson(
         title=TITLE,
-        claim=f"Scatter each sequence all over memory, and the wasted space falls from {share_text(waste(LONGEST))} to "
+        claim="Scatter each sequence all over memory, and the wasted space falls from "
+        f"{share_text(waste(LONGEST))} to "
         f"{share_text(waste(16))}. The answer does not change by one bit.",
         story=f"""
-            A model keeps the key and value of every earlier token, in the KV cache. Each token takes one slot. Nobody
-            knows how long a reply will grow, so a simple server reserves one stretch for the longest that it allows,
-            here {LONGEST} slots. Our four sequences hold just {", ".join(map(str, LENGTHS))} tokens.
+            A model keeps the key and value of every earlier token, in the KV cache. Each token takes one
+            slot. Nobody knows how long a reply will grow, so a simple server reserves one stretch for the
+            longest that it allows, here {LONGEST} slots. Our four sequences hold just
+            {", ".join(map(str, LENGTHS))} tokens.
 
-            A paged cache cuts memory into small pages. A sequence takes any free page when its last one is full. A
-            list for each sequence, the block table, records which pages it got, and the kernel looks them up as it goes.
+            A paged cache cuts memory into small pages. A sequence takes any free page when its last one is
+            full. A list for each sequence, the block table, records which pages it got, and the kernel looks
+            them up as it goes.
         """,
         prediction=Prediction(
-            "Pages hold 16 slots, and sequences are thousands of tokens long. How many slots does each waste, on average?",
+            "Pages hold 16 slots, and sequences are thousands of tokens long. "
+            "How many slots does each waste, on average?",
             **nearest(each, {"None": 0, "About 8": 8, "About 16": 16, "Hundreds": 300}),
-            test="Look for the grey slots. Does the longest sequence have more of them?",
-            because=f"Only the last page is partly empty, by half on average: {each:.1f} slots over {len(many)} random lengths.",
+            test="Look for the hatched slots. Does the longest sequence have more of them?",
+            because="Only the last page is partly empty, by half on average: "
+            f"{each:.1f} slots over {len(many)} random lengths.",
         ),
         knobs={
-            "size": Knob(
-                "Slots in a page",
-                {str(size): size for size in sizes[1:]} | {f"{LONGEST}: one stretch each": LONGEST},
-                16,
-            ),
+            "size": Knob("Slots in a page", sizes[1:], 16),
             "token": Knob("Follow this token of sequence 1", [0, 15, 16, 100, 149], 100),
         },
         picture=picture,
         maths="""
-            The table changes where a key is fetched from. It does not change the order in which keys are summed, so
-            the bits stay. Smaller pages waste less, but need a longer table, and are loaded in shorter pieces.
+            The table changes where a key is fetched from. It does not change the order in which keys are
+            summed, so the bits stay. Smaller pages waste less, but need a longer table, and are loaded in
+            shorter pieces.
         """,
         formulas="""
             slot of token t  =  table[t // page_size] · page_size  +  t % page_size
@@ -160,21 +186,25 @@ def lesson():
         quotes=[
             Quote(
                 "kv_tiles.h:add_keys",
-                "A tile of keys may span several pages. The second loop cuts it into runs, each within one page; "
+                "A tile of keys may span several pages. "
+                "The second loop cuts it into runs, each within one page; "
                 "pages[entry] is the look-up.",
             )
         ],
         exercises=[
             Goal(
-                "For these four sequences, leave under 15% of the reserved slots empty, with fewer than 25 entries in the table.",
+                "For these four sequences, leave under 15% of the reserved slots empty, with fewer than 25 "
+                "entries in the table.",
                 {"size": Knob("Slots in a page", sizes, 64)},
                 score_size,
                 [f"There are {sum(LENGTHS)} tokens, and each sequence wastes about half a page."],
                 {"size": 16},
-                f"Pages of 32 waste {share_text(waste(32))}, and pages of 8 need {pages(8).used_pages} entries.",
+                f"Pages of 32 waste {share_text(waste(32))}, and pages of 8 need "
+                f"{pages(8).used_pages} entries.",
             ),
             Write(
-                "find_slots is right only if a sequence's pages lie side by side. Make it use the whole table.",
+                "find_slots is right only if a sequence's pages lie side by side. "
+                "Make it use the whole table.",
                 find_slots,
                 score_slots,
                 [
@@ -182,7 +212,8 @@ def lesson():
                     "positions % page_size is the row in that page.",
                 ],
                 finished_slots,
-                "The unfinished version is a real fault, and a test with pages in order never finds it. It is in the museum.",
+                "The unfinished version is a real fault, and a test with pages in order never finds it. "
+                "It is in the museum.",
             ),
         ],
     )

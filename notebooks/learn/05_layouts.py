@@ -60,7 +60,8 @@ def picture(layout, read):
     counts = {name.upper(): pieces(name, read) for name in ("nd", "nz")}
     return [
         titled(
-            f"The matrix as you think of it. Each cell is {SIDE} neighbours, and shows the address of the first",
+            "The matrix as you think of it. "
+            f"Each cell is {SIDE} neighbours, and shows the address of the first",
             grid("matrix", wanted[:, ::SIDE], axis("column", SIDE), axis("token"), kinds=kinds, height=330,
                  columnWidth=110, labels=places[:, ::SIDE].astype(np.int32), labelName="address"),
         ),
@@ -103,15 +104,17 @@ def lesson():
         claim=f"The same block of the same matrix is {pieces('nd', block)} separate pieces of memory, or "
         f"{pieces('nz', block)}. It depends only on the order in which the numbers were stored.",
         story=f"""
-            Memory is one long line, and it is quickest to read in long unbroken pieces. A layout is the rule that puts
-            a matrix on that line. NumPy's is row after row. Huawei's Ascend chips call that ND.
+            Memory is one long line, and it is quickest to read in long unbroken pieces. A layout is the rule
+            that puts a matrix on that line. NumPy's is row after row. Huawei's Ascend chips call that ND.
 
-            But the unit that multiplies matrices does not take rows. It takes blocks of {TOKENS} × {SIDE} numbers. So Ascend
-            has a second layout, NZ: cut the matrix into upright strips, {SIDE} columns wide, and store one whole strip
-            after another. Below is one page of keys: {TOKENS} tokens, each {WIDTH} numbers wide.
+            But the unit that multiplies matrices does not take rows. It takes blocks of {TOKENS} × {SIDE}
+            numbers. So Ascend has a second layout, NZ: cut the matrix into upright strips, {SIDE} columns
+            wide, and store one whole strip after another. Below is one page of keys: {TOKENS} tokens, each
+            {WIDTH} numbers wide.
         """,
         prediction=Prediction(
-            "A new token arrives, and its key, one row, is written to an NZ page. Into how many separate pieces?",
+            "A new token arrives, and its key, one row, is written to an NZ page. "
+            "Into how many separate pieces?",
             **nearest(
                 pieces("nz", token), {str(count): count for count in (1, WIDTH // SIDE, TOKENS, WIDTH)}
             ),
@@ -121,9 +124,10 @@ def lesson():
         knobs={"layout": Knob("Layout", layouts), "read": Knob("Read", list(READS), block)},
         picture=picture,
         maths=f"""
-            Take R rows, W columns and strips of C columns, where a strip is {NZ_CHUNK_BYTES} bytes wide. Neither layout is
-            better in itself. A key is written once and then read for every later token, so the reading counts for more.
-            A chip can also convert while it loads, and then the difference in time is small.
+            Take R rows, W columns and strips of C columns, where a strip is {NZ_CHUNK_BYTES} bytes wide.
+            Neither layout is better in itself. A key is written once and then read for every later token, so
+            the reading counts for more. A chip can also convert while it loads, and then the difference in
+            time is small.
         """,
         formulas="""
             ND:  address(row, column) = row · W + column
@@ -136,15 +140,18 @@ def lesson():
         ],
         exercises=[
             Goal(
-                "A page is filled one token at a time, and then all its blocks are read 10 times. Choose the layout that moves fewer pieces.",
+                "A page is filled one token at a time, and then all its blocks are read 10 times. "
+                "Choose the layout that moves fewer pieces.",
                 {"layout": Knob("Layout", layouts)},
                 score_work,
                 [f"Count {TOKENS} writes of a row, and {10 * WIDTH // SIDE} reads of a block."],
                 {"layout": "nz"},
-                f"NZ pays {pieces('nz', token)} pieces for each row once, and saves {pieces('nd', block) - 1} on every read of a block.",
+                f"NZ pays {pieces('nz', token)} pieces for each row once, and saves "
+                f"{pieces('nd', block) - 1} on every read of a block.",
             ),
             Write(
-                "in_nz_order returns the numbers in ND order. Make it return them strip by strip, with no loop.",
+                "in_nz_order returns the numbers in ND order. "
+                "Make it return them strip by strip, with no loop.",
                 in_nz_order,
                 score_nz,
                 ["Reshape to [row, strip, column in the strip].", "Then put the strip axis first."],

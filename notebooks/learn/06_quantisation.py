@@ -117,18 +117,22 @@ def lesson():
     )
     return Lesson(
         title=TITLE,
-        claim=f"One large column ruins the {WIDTH - 1} others. In 4 bits it raises the error from {plain:.0%} to {spoilt:.0%}, "
+        claim=f"One large column ruins the {WIDTH - 1} others. "
+        f"In 4 bits, misplaced attention rises from {plain:.0%} to {spoilt:.0%}, "
         "and the cure takes no more bits.",
         story="""
-            Generating a token reads the whole KV cache, so a smaller cache is also a faster one. To quantise is to
-            store a small whole number, a code, in place of each float. Four bits give 16 codes: 16 evenly spaced
-            levels from the smallest number of a group to its largest. Every number moves to the nearest level.
+            Generating a token reads the whole KV cache, so a smaller cache is also a faster one. To quantise
+            is to store a small whole number, a code, in place of each float. Four bits give 16 codes: 16
+            evenly spaced levels from the smallest number of a group to its largest. Every number moves to the
+            nearest level.
 
-            The obvious group is one token's key. But in real models a few columns of the keys are far larger than the
-            rest, in every token. Such an outlier stretches the levels apart, and the ordinary numbers fall between them.
+            The obvious group is one token's key. But in real models a few columns of the keys are far larger
+            than the rest, in every token. Such an outlier stretches the levels apart, and the ordinary
+            numbers fall between them.
         """,
         prediction=Prediction(
-            "Keep 4 bits and the outlier, but give each column its own 16 levels. How much attention goes to the wrong keys?",
+            "Keep 4 bits and the outlier, but give each column its own 16 levels. "
+            "How much attention goes to the wrong keys?",
             **nearest(
                 cured,
                 {
@@ -138,7 +142,8 @@ def lesson():
                 },
             ),
             test="Switch the levels from each token to each column, and compare the two pictures.",
-            because=f"It is {cured:.1%}. The outlier is large in every token, so within its own column it is nothing special.",
+            because=f"It is {cured:.1%}. "
+            "The outlier is large in every token, so within its own column it is nothing special.",
         ),
         knobs={
             "dtype": Knob("Format", FORMATS, "int4"),
@@ -147,8 +152,9 @@ def lesson():
         },
         picture=picture,
         maths="""
-            The error is at most half a step, and the step follows the range of the group. Levels for each column have a
-            price: they must be fixed before later tokens arrive, and a number outside them is clipped.
+            The error is at most half a step, and the step follows the range of the group. Levels for each
+            column have a price: they must be fixed before later tokens arrive, and a number outside them is
+            clipped.
         """,
         formulas="""
             step   = (largest − smallest) / (2^bits − 1)
@@ -158,13 +164,15 @@ def lesson():
         quotes=[
             Quote(
                 "cache.c:scale_by_token",
-                "This runs as a token is written. Its second half is the formula above; `scale` is the step, and "
+                "This runs as a token is written. Its second half is the formula above; "
+                "scale is the step, and "
                 "1e-10f keeps it from being 0.",
             )
         ],
         exercises=[
             Goal(
-                "With an outlier of 60, use the fewest bits that send under 5% of the attention to the wrong keys.",
+                "With an outlier of 60, use the fewest bits that send under 5% of the attention to "
+                "the wrong keys.",
                 {"dtype": Knob("Format", FORMATS), "per": Knob("One set of levels for", SHARING)},
                 score_cache,
                 ["The outlier is a column. Keep it from sharing levels with the others."],
@@ -172,7 +180,8 @@ def lesson():
                 f"Each column then spans only its own range, and {cured:.1%} goes astray.",
             ),
             Write(
-                "Finish to_codes, so that codes * step + offset is within half a step of the row. Mind a row of zeros.",
+                "Finish to_codes, so that codes * step + offset is within half a step of the row. "
+                "Mind a row of zeros.",
                 to_codes,
                 score_codes,
                 [

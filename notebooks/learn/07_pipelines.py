@@ -4,6 +4,7 @@ __generated_with = "0.26.1"
 app = marimo.App(width="medium")
 
 with app.setup(hide_code=True):
+    from tilescope.app.blocks import text
     from tilescope.app.learn.lesson import Goal, Knob, Lesson, Prediction, Quote, Score, Write, nearest
     from tilescope.app.learn.notebook import show
     from tilescope.app.learn.pictures import (
@@ -12,7 +13,7 @@ with app.setup(hide_code=True):
         simulated,
         titled,
     )
-    from tilescope.app.wording import bytes_text, share_text, time_text
+    from tilescope.app.wording import bytes_text, counted, time_text
     from tilescope.sim.pipeline import Pace
 
     PIPES = {"MTE2": "loader", "MTE1": "feeder", "cube": "matrix unit"}
@@ -52,14 +53,16 @@ def picture(buffers, depth):
             core_timeline("single", single, span, PIPES),
         ),
         titled(
-            f"With your {buffers}: {time_text(now.predicted_us)}", core_timeline("yours", now, span, PIPES)
+            f"With {counted(buffers, 'buffer')}: {time_text(now.predicted_us)}",
+            core_timeline("yours", now, span, PIPES),
         ),
+        text("The blank at the left is the time that it takes to launch a kernel.", "muted"),
         figures(
             ("Time", time_text(now.predicted_us), "simulated on an Ascend 910B"),
             (
-                "The loader is busy",
-                share_text(now.breakdown.pipe_busy["MTE2"]),
-                "of that time, the launch included",
+                "Loaded by all cores",
+                bytes_text(now.loaded_bytes),
+                "the same with any number of buffers",
             ),
             ("Fast memory used", bytes_text(held(now)), "by the buffers"),
         ),
@@ -109,28 +112,30 @@ def lesson():
     }
     return Lesson(
         title=TITLE,
-        claim=f"Load the same bytes and do the same arithmetic, but keep a second buffer, and the kernel takes "
+        claim="Load the same bytes and do the same arithmetic, but keep a second buffer, and "
+        "the kernel takes "
         f"{saved / one.predicted_us:.0%} less time.",
         story="""
-            A core is several machines that can work at once. One loads data from main memory into a buffer, a patch of
-            the core's fast memory. Others feed that data to the matrix unit, and multiply it. A tile of a matmul goes
-            through them in many steps: load a piece, multiply it, load the next.
+            A core is several machines that can work at once. One loads data from main memory into a buffer, a
+            patch of the core's fast memory. Others feed that data to the matrix unit, and multiply it. A tile
+            of a matmul goes through them in many steps: load a piece, multiply it, load the next.
 
-            With one buffer they take turns, since the next load would overwrite what is still in use. With two, the
-            loader fills one while the other is being multiplied. That is double buffering.
+            With one buffer they take turns, since the next load would overwrite what is still in use. With
+            two, the loader fills one while the other is being multiplied. That is double buffering.
         """,
         prediction=Prediction(
             f"The second buffer saves {time_text(saved)} of simulated time. How much more does a third save?",
             **nearest(further / saved, {"As much again": 1, "About half as much": 0.5, "Next to nothing": 0}),
             test="Go from 2 buffers to 3, and look for gaps in the loader's lane.",
-            because=f"It saves {time_text(further)}. With two, the loader already never rests, and it is the slowest part.",
+            because=f"It saves {time_text(further)}. "
+            "With two, the loader already never rests, and it is the slowest part.",
         ),
         knobs=knobs,
         picture=picture,
         maths="""
-            Take n steps that each load for a time L and compute for a time C. Overlap hides the shorter of the two, so it
-            can at best halve the time. Past that, only speeding up the slower one helps. More buffers pay when a load
-            takes long to arrive after it is asked for, as on a GPU.
+            Take n steps that each load for a time L and compute for a time C. Overlap hides the shorter of
+            the two, so it can at best halve the time. Past that, only speeding up the slower one helps. More
+            buffers pay when a load takes long to arrive after it is asked for, as on a GPU.
         """,
         formulas="""
             one buffer:    n · (L + C)
@@ -139,13 +144,15 @@ def lesson():
         quotes=[
             Quote(
                 Pace.span,
-                "The simulator uses the same sum: the first step in full, then each further one at the pace of the "
-                "slowest part, which is `period`.",
+                "The simulator uses the same sum: "
+                "the first step in full, then each further one at the pace of the "
+                "slowest part, which is called period.",
             )
         ],
         exercises=[
             Goal(
-                f"Finish within {time_text(1.03 * two.predicted_us)} of simulated time, with at most {bytes_text(held(two))} of buffers.",
+                f"Finish within {time_text(1.03 * two.predicted_us)} of simulated time, with at most "
+                f"{bytes_text(held(two))} of buffers.",
                 knobs
                 | {
                     "buffers": Knob("Buffers", [1, 2, 3, 4]),
@@ -157,7 +164,8 @@ def lesson():
                 "The same memory, cut in two, lets loading and multiplying overlap.",
             ),
             Write(
-                "finish_time lets the loader run ahead for ever. Make each load wait until its buffer is free.",
+                "finish_time lets the loader run ahead for ever. "
+                "Make each load wait until its buffer is free.",
                 finish_time,
                 score_clock,
                 [
@@ -165,7 +173,8 @@ def lesson():
                     "That buffer is free at done[step - buffers].",
                 ],
                 finished_clock,
-                "A load starts when both the loader and a buffer are free. With one buffer, that is when the last step is done.",
+                "A load starts when both the loader and a buffer are free. "
+                "With one buffer, that is when the last step is done.",
             ),
         ],
     )

@@ -73,7 +73,10 @@ def picture(batch, split):
 def score_split(split):
     now, limit = run(2, split), run(2, 0).predicted_us / 3
     longest = max(length for length in SPLITS.values() if run(2, length).predicted_us < limit)
-    words = f"{now.breakdown.tasks} tasks take {time_text(now.predicted_us)}, simulated. The goal is {time_text(limit)}."
+    words = (
+        f"{now.breakdown.tasks} tasks take {time_text(now.predicted_us)}, simulated. "
+        f"The goal is {time_text(limit)}."
+    )
     return Score(split == longest, words + " Fewer tasks will do." * (0 < split < longest))
 
 
@@ -101,30 +104,35 @@ def score_merge(function):
 def lesson():
     cores = batches()[2]
     alone, full, over = (run(batch, 0).predicted_us for batch in (1, cores, cores + 1))
+    cut = run(cores + 1, 512).predicted_us
     best = next(length for length in SPLITS.values() if score_split(length).passed)
     return Lesson(
         title=TITLE,
-        claim=f"Going from 1 sequence to {cores} takes {full / alone - 1:.0%} more time. Adding just one more takes another {over / full - 1:.0%}.",
+        claim=f"Going from 1 sequence to {cores} takes {full / alone - 1:.0%} more time. "
+        f"Adding just one more takes another {over / full - 1:.0%}.",
         story=f"""
-            When a model generates text, each sequence has one new query, which reads all its keys: here {KEYS:,}. That
-            is one task, and a task runs on one core. This chip has {cores} cores. With fewer sequences, most cores are
-            idle. With one too many, a second round, or wave, must run for that one task alone.
+            When a model generates text, each sequence has one new query, which reads all its keys: here
+            {KEYS:,}. That is one task, and a task runs on one core. This chip has {cores} cores. With fewer
+            sequences, most cores are idle. With one too many, a second round, or wave, must run for that one
+            task alone.
 
-            The cure is to split each sequence's keys into several shorter tasks, which any core can take, and to merge
-            their results afterwards. All times here are simulated.
+            The cure is to split each sequence's keys into several shorter tasks, which any core can take, and
+            to merge their results afterwards. All times here are simulated.
         """,
         prediction=Prediction(
-            f"{cores} sequences take {time_text(full)}, and {cores + 1} take {time_text(over)}. How long do {2 * cores} take, with no split?",
+            f"{cores} sequences take {time_text(full)}, and {cores + 1} take {time_text(over)}. "
+            f"Cut each of the {cores + 1} into tasks of 512 keys. How long do they take then?",
             **nearest(
-                run(2 * cores, 0).predicted_us / over,
+                cut,
                 {
-                    f"Little more than {cores + 1}": 1,
-                    "Half as long again": 1.5,
-                    f"Twice as long as {cores + 1}": 2,
+                    "Half as long as " + str(cores): full / 2,
+                    f"Little more than {cores}": full,
+                    "As long as before": over,
                 },
             ),
-            test=f"Choose {2 * cores} sequences. Then go back to {cores + 1}, and split the keys.",
-            because=f"They take {time_text(run(2 * cores, 0).predicted_us)}. The extra sequences fill cores that were idle in the second wave.",
+            test="Change the keys in a task to 512, and watch the blank part of the picture.",
+            because=f"They take {time_text(cut)}. "
+            "The work is the same, but the last wave is now short, so few cores wait.",
         ),
         knobs={
             "batch": Knob("Sequences in the batch", batches(), cores + 1),
@@ -132,9 +140,10 @@ def lesson():
         },
         picture=picture,
         maths="""
-            Time rises in steps, and shorter tasks make the steps smaller. Each task returns its own softmax result and its
-            LSE, the log of its sum of exponentials. That says how much weight its keys hold, so the merge is exact.
-            Splitting is not free: every task must be started, and its result written out and merged.
+            Time rises in steps, and shorter tasks make the steps smaller. Each task returns its own softmax
+            result and its LSE, the log of its sum of exponentials. That says how much weight its keys hold,
+            so the merge is exact. Splitting is not free: every task must be started, and its result written
+            out and merged.
         """,
         formulas="""
             time ≈ ceil(tasks / cores) · the time of one task
@@ -145,7 +154,8 @@ def lesson():
         quotes=[
             Quote(
                 Walk.merge,
-                "The merge is online softmax again. Each split is like one key, whose score is its LSE and whose value is its output.",
+                "The merge is online softmax again. "
+                "Each split is like one key, whose score is its LSE and whose value is its output.",
             )
         ],
         exercises=[
@@ -153,9 +163,13 @@ def lesson():
                 "Only 2 sequences are running. Cut the time to a third, with as few tasks as you can.",
                 {"split": Knob("Keys in a task", SPLITS)},
                 score_split,
-                [f"Two tasks leave {cores - 2} cores idle. Once every core has a task, more tasks gain little."],
+                [
+                    f"Two tasks leave {cores - 2} cores idle. "
+                    "Once every core has a task, more tasks gain little."
+                ],
                 {"split": best},
-                f"That makes {run(2, best).breakdown.tasks} tasks. They fit in one wave, and each is a fraction as long.",
+                f"That makes {run(2, best).breakdown.tasks} tasks. "
+                "They fit in one wave, and each is a fraction as long.",
             ),
             Write(
                 "merge takes the plain mean, which is right only if both halves hold equal weight. Mend it.",

@@ -7,6 +7,7 @@ with app.setup(hide_code=True):
     import numpy as np
 
     import tilescope as ts
+    from tilescope.app.blocks import columns
     from tilescope.app.learn.lesson import Goal, Knob, Lesson, Prediction, Quote, Score, Write, nearest
     from tilescope.app.learn.notebook import show
     from tilescope.app.learn.pictures import (
@@ -62,15 +63,27 @@ def widths():
 
 @app.function(hide_code=True)
 def picture(batch, keys):
-    now, (_, unpacked, latent) = run(batch, keys), widths()
+    now, (layer, unpacked, latent) = run(batch, keys), widths()
     caches = {
         "A key and a value for each head": 2 * unpacked * batch * keys,
         "MLA's latent": 2 * latent * batch * keys,
     }
+    matrices = layer.heads * layer.kv_lora_rank * (layer.nope_dim + layer.v_head_dim)
+    work = {
+        "Unpack every cached latent": batch * keys * matrices,
+        "Convert only the query and the result": batch * matrices,
+    }
     times = {stage: sum(now.steps[name].predicted_us for name in names) for stage, names in STAGES.items()}
     read = {stage: sum(now.steps[name].roofline.bytes for name in names) for stage, names in STAGES.items()}
     return [
-        titled("The cache of one layer", bars("caches", "", {"Size": (caches, bytes_text, "load")})),
+        columns(
+            bars("caches", "What is cached", {"Size, in one layer": (caches, bytes_text, "load")}),
+            bars(
+                "work",
+                "How it is used",
+                {"Multiply-adds to convert": (work, lambda count: f"{count / 1e9:,.2f} G", "matrix")},
+            ),
+        ),
         titled(
             "One new token for each sequence, through the layer",
             bars(
@@ -121,23 +134,29 @@ def lesson():
     best = next(size for size in sizes if score_batch(size).passed)
     return Lesson(
         title=TITLE,
-        claim=f"DeepSeek-V3 has {layer.heads} heads, each with its own keys and values, and it never computes any of them. "
+        claim=f"DeepSeek-V3 has {layer.heads} heads, each with its own keys and values, yet it generates "
+        "text without ever computing them. "
         f"Its cache is {unpacked / latent:.0f} times smaller for it.",
         story=f"""
-            Keys and values for every head would be {unpacked:,} numbers a token. Multi-head latent attention (MLA)
-            caches one short vector, the latent, of {layer.kv_lora_rank} numbers, and {layer.rope_dim} more that carry the
-            token's position. Each head's key and value are that latent times a learned matrix.
+            Keys and values for every head would be {unpacked:,} numbers a token. Multi-head latent attention
+            (MLA) caches one short vector, the latent, of {layer.kv_lora_rank} numbers, and {layer.rope_dim}
+            more that carry the token's position. Each head's key and value are that latent times a learned
+            matrix.
 
-            Unpacking the whole cache for each new token would undo the gain. So the kernel moves the matrix to the other
-            side of the dot product: it multiplies the one query, not the thousands of keys. All heads then attend over the
-            same latents, with the tiles, pages and splits of the earlier lessons, and only the result is unpacked.
+            Unpacking the whole cache for each new token would undo the gain. So the kernel moves the matrix
+            to the other side of the dot product: it multiplies the one query, not the thousands of keys. All
+            heads then attend over the same latents, with the tiles, pages and splits of the earlier lessons,
+            and only the result is unpacked.
         """,
         prediction=Prediction(
-            "One sequence with 8,192 cached tokens generates its next one. What share of the layer's time is attention itself?",
+            "One sequence with 8,192 cached tokens generates its next one. "
+            "What share of the layer's time is attention itself?",
             **nearest(share, {"About a tenth": 0.1, "About half": 0.5, "Nearly all": 0.9}),
             test="Choose 1 sequence and 8,192 tokens. Then raise both, and watch which bar grows.",
-            because=f"It is {share:.0%}, simulated. The cache is now so small that reading the layer's weights takes longer. "
-            f"A batch shares the weights but not its caches: with 128 sequences, attention takes {attention_share(128, 8192):.0%}.",
+            because=f"It is {share:.0%}, simulated. "
+            "The cache is now so small that reading the layer's weights takes longer. "
+            "A batch shares the weights but not its caches: "
+            f"with 128 sequences, attention takes {attention_share(128, 8192):.0%}.",
         ),
         knobs={
             "batch": Knob("Sequences", sizes, 32),
@@ -145,8 +164,9 @@ def lesson():
         },
         picture=picture,
         maths="""
-            Let c be a token's latent, and W_k and W_v one head's matrices. Both lines only move brackets. Position cannot
-            be moved in this way, since its rotation differs for each key, so it has those few columns of its own.
+            Let c be a token's latent, and W_k and W_v one head's matrices. Both lines only move brackets.
+            Position cannot be moved in this way, since its rotation differs for each key, so it has those few
+            columns of its own.
         """,
         formulas="""
             score   q · (W_k c)     =  (W_kᵀ q) · c        one product for the query, none for the keys
@@ -155,21 +175,26 @@ def lesson():
         quotes=[
             Quote(
                 "attention.c:attend_head",
-                "It is the same attention kernel. The one difference is the `if` near the end: the values are the keys "
+                "It is the same attention kernel. The one difference is the test near the end: "
+                "the values are the keys "
                 "that it has just loaded, so each latent is read once.",
             )
         ],
         exercises=[
             Goal(
-                "Each sequence has 8,192 tokens. Serve the largest batch that takes at most twice as long as one sequence alone.",
+                "Each sequence has 8,192 tokens. "
+                "Serve the largest batch that takes at most twice as long as one sequence alone.",
                 {"batch": Knob("Sequences", sizes)},
                 score_batch,
                 ["Only attention grows much with the batch. When does it match all the rest?"],
                 {"batch": best},
-                f"That gives {best} tokens in {run(best, 8192).predicted_us / run(1, 8192).predicted_us:.1f} times the time of one, since the weights are read once for all.",
+                f"That gives {best} tokens in "
+                f"{run(best, 8192).predicted_us / run(1, 8192).predicted_us:.1f} times the time of one, "
+                "since the weights are read once for all.",
             ),
             Write(
-                "A head's key is w_up @ latent. Finish latent_query, so that its dot product with a latent is that key's score.",
+                "A head's key is w_up @ latent. "
+                "Finish latent_query, so that its dot product with a latent is that key's score.",
                 latent_query,
                 score_query,
                 ["The score is q @ (w_up @ latent). Move the brackets."],

@@ -61,7 +61,7 @@ class Download:
     """A handler returns this to have the browser save it."""
 
     name: str
-    text: str
+    content: str | bytes
 
 
 class Panel(anywidget.AnyWidget):
@@ -113,7 +113,8 @@ class Panel(anywidget.AnyWidget):
         """Does what the visitor's use of a block does. A block that has since gone is ignored."""
         block = self._handlers.get(key)
         if block and block.on and isinstance(reply := block.on(value), Download):
-            self.send({"download": reply.name}, [reply.text.encode()])
+            content = reply.content.encode() if isinstance(reply.content, str) else reply.content
+            self.send({"download": reply.name}, [content])
 
     def close(self) -> None:
         if folder := getattr(self, "_folder", None):

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 from tilescope.app.guard import Guard
 from tilescope.app.jobs import shared_workers
 from tilescope.app.page import head_html
+from tilescope.app.shipped import shipped
 from tilescope.spec.errors import InputError
 
 HOST, DEFAULT_PORT = "127.0.0.1", 8750
@@ -22,15 +23,8 @@ _SESSION_SECONDS = 30  # that a closed tab's session is kept, in case it reconne
 _session_managers: list[Any] = []
 
 
-def notebooks_folder() -> Path:
-    """Beside this package in an installed wheel; at the top of a checkout."""
-    here = Path(__file__).resolve()
-    installed = here.parents[1] / "notebooks"
-    return installed if installed.is_dir() else here.parents[3] / "notebooks"
-
-
 def build_app(pages: dict[str, Path] | None = None) -> ASGIApp:
-    pages = pages or {path: notebooks_folder() / name for path, name in PAGES.items()}
+    pages = pages or {path: shipped("notebooks") / name for path, name in PAGES.items()}
     builder = marimo.create_asgi_app(quiet=True, session_ttl=_SESSION_SECONDS, html_head=head_html())
     for path, notebook in pages.items():
         builder = builder.with_app(path=path, root=str(notebook), middleware=[_adopt])

@@ -81,11 +81,13 @@ class Walk:
         out, lse = self.add_sinks(out, lse)
         return _rounded(out, self.rounding.output), lse
 
-    def steps(self, task: Any, kv_head: int | None = None) -> Iterator[Step]:
-        """One of `plan.tasks()`, for one of its KV heads; by default the first."""
+    def steps(
+        self, task: Any, kv_head: int | None = None, tiles: list[tuple[int, int]] | None = None
+    ) -> Iterator[Step]:
+        """One of `plan.tasks()`, for one of its KV heads; by default the first. `tiles` replaces its own."""
         rows = self.rows(task, int(task["head"]) if kv_head is None else kv_head)
         query, state = self.load_query(rows), self.start(rows)
-        for begin, end in self.kv_tiles(task):
+        for begin, end in self.kv_tiles(task) if tiles is None else tiles:
             positions = self.key_positions(rows, begin, end)
             slots = self.slots(rows, positions)
             keys, values = self.load_keys(rows, slots)

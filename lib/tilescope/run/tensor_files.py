@@ -23,6 +23,7 @@ _ATTENTION = ("q", "k", "v", "kv_lens", "q_lens", "bias", "mask", "sinks", "indi
 _MATMUL = ("x", "w", "bias")
 _RESULTS = ("out", "output", "o", "y", "lse")  # often dumped beside the inputs, and not needed
 _MOST_HEADS_OF_A_MODEL = 256
+_UNTYPED: dict[str, Any] = {"|V2": ml_dtypes.bfloat16, "|V1": ml_dtypes.float8_e4m3fn}  # as NumPy saves them
 _SAFETENSORS_TYPES: dict[str, Any] = {
     "BOOL": np.bool_, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E5M2": ml_dtypes.float8_e5m2, "F16": "<f2", "F32": "<f4", "F64": "<f8",
@@ -57,13 +58,9 @@ def _read_npz(path: str | Path, content: bytes) -> dict[str, Array]:
     with np.load(io.BytesIO(content), allow_pickle=False) as archive:
         _check_size(path, sum(entry.file_size for entry in archive.zip.infolist()))
         arrays = {name: np.asarray(archive[name]) for name in archive.files}
-    if any(array.dtype.kind not in "biuf" and array.dtype != "V2" for array in arrays.values()):
+    if any(array.dtype.kind not in "biuf" and array.dtype.str not in _UNTYPED for array in arrays.values()):
         raise ValueError("not numbers")
-    # NumPy saves bfloat16 as two bytes of no type.
-    return {
-        name: array.view(ml_dtypes.bfloat16) if array.dtype == "V2" else array
-        for name, array in arrays.items()
-    }
+    return {name: array.view(_UNTYPED.get(array.dtype.str, array.dtype)) for name, array in arrays.items()}
 
 
 def _read_safetensors(content: bytes) -> dict[str, Array]:

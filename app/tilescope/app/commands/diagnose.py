@@ -122,7 +122,8 @@ def _instructions(path: Path, names: list[str]) -> str:
     return "\n".join([
         f"Wrote {len(names)} probes to {path}:",
         *(f"  {name:8} {purpose_of(name)}" for name in names),
-        "Each has NAME.q [tokens, heads, width], NAME.k_cache and NAME.v_cache [pages, page_size, kv_heads, width],",
+        "Each has NAME.q [tokens, heads, width], NAME.k_cache and NAME.v_cache [pages, page_size, "
+        "kv_heads, width],",
         "NAME.block_table, NAME.kv_lens, NAME.q_lens, NAME.scale and its other options.",
         "Run your kernel on each, save its results as NAME.out (and NAME.lse, if it has one), and then run:",
         f"  tilescope diagnose {path} outputs.npz",

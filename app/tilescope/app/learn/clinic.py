@@ -45,16 +45,16 @@ _OF_A_DUMP = {
 _ORDERS = "NHD", "HND", "vllm", "flashinfer", "flashinfer-HND"
 _MOST_FILES = 4
 _STORY = """
-    Run your own paged attention kernel on inputs that are made to expose faults, on any device, and bring back
-    its outputs. Or bring a failure that you already have. No code is uploaded, only arrays.
+    Run your own paged attention kernel on inputs that are made to expose faults, on any device, and bring
+    back its outputs. Or bring a failure that you already have. No code is uploaded, only arrays.
 """
 _PROBES = """
-    The file holds arrays such as decode.q, decode.k_cache, decode.block_table and decode.kv_lens for each probe.
-    Save your kernel's result for each as decode.out, and so on.
+    The file holds arrays such as decode.q, decode.k_cache, decode.block_table and decode.kv_lens for each
+    probe. Save your kernel's result for each as decode.out, and so on.
 """
 _BRING = """
-    Add the probes and your outputs. Or add a dump with q, k_cache, v_cache, block_table, kv_lens and out, under
-    those names or vLLM's or FlashInfer's, and with k_scale and v_scale for fp8.
+    Add the probes and your outputs. Or add a dump with q, k_cache, v_cache, block_table, kv_lens and out,
+    under those names or vLLM's or FlashInfer's, and with k_scale and v_scale for fp8.
 """
 
 

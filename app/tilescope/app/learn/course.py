@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from tilescope.app.learn.lesson import Lesson
-from tilescope.app.learn.sources import shipped
+from tilescope.app.shipped import shipped
 from tilescope.spec.errors import InputError
 
 

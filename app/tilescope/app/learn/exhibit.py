@@ -1,4 +1,4 @@
-"""What an exhibit of the museum is made of. A module of `exhibits` that defines EXHIBITS joins by being there."""
+"""What an exhibit is made of. A module of `exhibits` that defines EXHIBITS joins by being there."""
 
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -67,5 +67,6 @@ def _details(exhibit: Exhibit) -> Iterator[Block]:
     )
     yield card(
         "The faulty step, and the cure", "", quoted(exhibit.faulty_code), prose(exhibit.fix),
-        text("Public reports of this kind of fault:", "muted"), report_links(exhibit.reports),
+        text("Public reports of this kind of fault:" * bool(exhibit.reports), "muted"),
+        report_links(exhibit.reports),
     )  # fmt: skip

@@ -37,8 +37,9 @@ SUSPECTS = (
         "merge-base-2",
     ),
 )
+_LENGTHS = (16, 16, 16, 16), (32, 64, 48, 16), (45, 70, 23, 16), (16, 0, 16, 16)
 KNOBS = {
-    "kv_len": Knob("Lengths", {"16, 16, 16": (16,) * 3, "32, 64, 48": (32, 64, 48), "45, 70, 23": (45, 70, 23), "16, 0, 16": (16, 0, 16)}),
+    "kv_len": Knob("Lengths", {", ".join(map(str, lengths)): lengths for lengths in _LENGTHS}),
     "scores": Knob("Scores", {"near 0": "normal", "very negative": "low", "from outliers": "outliers"}),
     "window": Knob("Window", {"none": None, "12": 12}),
     "softcap": Knob("Soft cap", {"none": None, "3": 3.0}),

@@ -6,24 +6,23 @@ import numpy as np
 
 from tilescope.app.blocks import Block, axis, grid
 from tilescope.app.learn.pictures import figures, titled
-from tilescope.app.wording import error_text
+from tilescope.check.call import Array
 from tilescope.check.diff import ErrorMap, error_map, judge
 from tilescope.check.expect import expect_attention
 from tilescope.check.faults.host import Host
 from tilescope.check.faults.trial import Trial
 
-_RIGHT, _BITS, _SLIGHT, _WRONG, _BROKEN, _GAP = range(6)
+_RIGHT, _BITS, _WRONG, _BROKEN, _GAP = range(5)
 _KINDS = {
     _RIGHT: ("right", "empty"),
-    _BITS: ("right, but other last bits", "own"),
-    _SLIGHT: ("off by under 0.05", "matrix"),
-    _WRONG: ("off by more", "error"),
+    _BITS: ("right, but other last bits", "partial"),
+    _WRONG: ("wrong", "error"),
     _BROKEN: ("NaN or infinite", "ink"),
 }
 
 
-def _kinds_of(error: np.ndarray, excess: np.ndarray) -> np.ndarray:
-    return np.select([excess <= 1, error == np.inf, error < 0.05], [_RIGHT, _BROKEN, _SLIGHT], _WRONG)
+def _kinds_of(error: Array, excess: Array) -> Array:
+    return np.select([excess <= 1, error == np.inf], [_RIGHT, _BROKEN], _WRONG)
 
 
 def error_picture(errors: ErrorMap) -> Block:
@@ -39,7 +38,7 @@ def trial_picture(trial: Trial, kind: type[Host]) -> Iterator[Block]:
     (out, lse), expected = walk.attend_all(), expect_attention(walk.call)
     verdict, errors = judge(out, expected, lse), error_map(out, expected, walk.plan)
     cells = _kinds_of(errors.kernel, errors.excess)
-    if verdict.ok and trial.split:
+    if verdict.ok and walk.split_length() != right.split_length():
         cells[(out != right.attend_all()[0]).reshape(cells.shape)] = _BITS
     assert expected.lse is not None
     with np.errstate(all="ignore"):
@@ -49,18 +48,16 @@ def trial_picture(trial: Trial, kind: type[Host]) -> Iterator[Block]:
     cells = np.vstack([cells.T, np.full_like(lse_cells, _GAP), lse_cells])
 
     needed, visited = right.tiles_visited(), walk.tiles_visited()
+    error = "NaN" if verdict.kernel_error == np.inf else f"{verdict.kernel_error:.2g}"
     yield figures(
-        ("Against float64", *(("✓ Right", "", "good") if verdict.ok else ("✗ Wrong", "", "bad"))),  # type: ignore[arg-type]
-        (
-            "Largest error of the output",
-            "NaN" if verdict.kernel_error == np.inf else error_text(verdict.kernel_error),
-        ),
-        ("Tiles visited", f"{visited:,}", f"of {needed:,} needed", "bad" if visited > needed else ""),
+        ("Against float64", "✓ Right" if verdict.ok else "✗ Wrong", "", "good" if verdict.ok else "bad"),
+        ("Largest error of the output", error),
+        ("Tiles visited", f"{visited:,}", f"a right kernel visits {needed:,}"),
     )
     yield titled("The output, with a column for each query row", _map(cells, trial))
 
 
-def _map(cells: np.ndarray, trial: Trial) -> Block:
+def _map(cells: Array, trial: Trial) -> Block:
     rows = trial.problem.q_lens * trial.problem.heads
     middles: Sequence[float] = (rows.cumsum() - rows / 2).tolist()
     names = [

@@ -17,8 +17,8 @@ _PAGE = """<!doctype html>
 <meta http-equiv="content-security-policy" content="default-src 'unsafe-inline' blob: data:">
 <title>{title}</title>
 <style>
-:root {{ color-scheme: light dark; {colours} }}
-body {{ display: grid; grid-template-columns: minmax(0, 1fr); gap: 14px; margin: 20px; background: var(--ts-page); }}
+:root {{ color-scheme: light dark; background: var(--ts-page); {colours} }}
+body {{ display: grid; grid-template-columns: minmax(0, 1fr); gap: 14px; margin: 20px; }}
 {style}
 </style>
 <body>

@@ -13,7 +13,8 @@ from tilescope.app.scene import Desk, Part, Scene
 from tilescope.app.views.tiles import tiles_card
 from tilescope.run.request import make_experiment
 from tilescope.run.result import simulate_experiment
-from tilescope.sim import Simulation, Simulations
+from tilescope.sim import Simulation, Simulations, Timeline
+from tilescope.sim.timeline import KINDS
 
 
 @cache
@@ -38,21 +39,28 @@ def tile_picture(part: Part, height: int) -> Block:
 def task_timeline(key: str, simulation: Simulation, span_us: float) -> Block:
     """The Workbench's timeline, with a lane for each core. Pictures that share `span_us` can be compared."""
     drawn = simulation.timeline
-    return timeline_block(key, drawn, 290, tasks_only=True, span=max(span_us, drawn.end_us))
+    lanes = {place: "tasks" for place, lane in enumerate(drawn.lanes) if lane.pipe in ("tasks", "chip")}
+    return timeline_block(key, _only(drawn, lanes), 290, tasks_only=True, span=max(span_us, drawn.end_us))
 
 
 def core_timeline(key: str, simulation: Simulation, span_us: float, pipes: Mapping[str, str]) -> Block:
-    """Some pipes of the first core. `pipes` has the name to show for each."""
+    """The work of some pipes of the first core. `pipes` has the name to show for each."""
     drawn = simulation.timeline
-    kept = np.array([lane.core == 0 and lane.pipe in pipes for lane in drawn.lanes])
-    slices = drawn.slices[kept[drawn.lane]]
-    slices["lane"], slices["critical"] = (kept.cumsum() - 1)[slices["lane"]], False
-    lanes = tuple(
-        lane._replace(pipe=pipes[lane.pipe]) for lane, keep in zip(drawn.lanes, kept, strict=True) if keep
-    )
-    return timeline_block(
-        key, replace(drawn, slices=slices, lanes=lanes), 130, span=max(span_us, drawn.end_us)
-    )
+    places = {lane.pipe: place for place, lane in enumerate(drawn.lanes) if lane.core == 0}
+    is_work = np.array([role != "overhead" for _, role in KINDS.values()])
+    work = replace(drawn, slices=drawn.slices[is_work[drawn.kind]])
+    shown = _only(work, {places[pipe]: name for pipe, name in pipes.items()})
+    return timeline_block(key, shown, 130, span=max(span_us, drawn.end_us))
+
+
+def _only(drawn: Timeline, names: Mapping[int, str]) -> Timeline:
+    """These lanes, renamed and in this order, with no critical path."""
+    order = np.full(len(drawn.lanes), -1)
+    order[list(names)] = np.arange(len(names))
+    slices = drawn.slices[order[drawn.lane] >= 0]
+    slices["lane"], slices["critical"] = order[slices["lane"]], False
+    lanes = tuple(drawn.lanes[place]._replace(pipe=name) for place, name in names.items())
+    return replace(drawn, slices=slices, lanes=lanes)
 
 
 def figures(*shown: tuple[str, str] | tuple[str, str, str] | tuple[str, str, str, Tone]) -> Block:
@@ -61,7 +69,7 @@ def figures(*shown: tuple[str, str] | tuple[str, str, str] | tuple[str, str, str
 
 
 def titled(title: str, *children: Block | None, note: str = "") -> Block:
-    return box("", box("label-of", text(title)), *children, text(note, "muted") if note else None)
+    return box("titled", box("label-of", text(title)), *children, text(note, "muted") if note else None)
 
 
 def bars(

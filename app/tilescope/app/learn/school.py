@@ -32,7 +32,7 @@ class School(LivePage):
         self._opened: dict[str, list[Section]] = {}  # lessons, by name
         self.top = self.panel(lambda: [self.message_block()])
         self.view = self.panel(self._draw_view, "learn")
-        self.controls = self.panel(self._draw_contents, "controls contents")
+        self.controls = self.panel(self._draw_contents, "controls listing")
         self.toolbar = self.panel(self._draw_toolbar, "toolbar", shows_progress=True)
         self.attempt(partial(self.open, asked.get("page", self.page)))
 

@@ -91,7 +91,7 @@ def _scored(score: Callable[..., Score], values: Mapping[str, Any]) -> Score:
 
 def prose(words: str, tone: Tone = "", key: str = "") -> Block | None:
     paragraphs = [" ".join(part.split()) for part in textwrap.dedent(words).split("\n\n") if part.strip()]
-    return box("prose", *(text(part, tone) for part in paragraphs), key=key) if paragraphs else None
+    return box("paragraphs", *(text(part, tone) for part in paragraphs), key=key) if paragraphs else None
 
 
 def heading(words: str) -> Block:

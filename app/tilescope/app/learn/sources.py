@@ -3,18 +3,11 @@
 import inspect
 import re
 import textwrap
-from pathlib import Path
 from typing import Any
 
 from tilescope.app.blocks import Block
+from tilescope.app.shipped import shipped
 from tilescope.spec.errors import InputError
-
-
-def shipped(name: str) -> Path:
-    """A top-level folder: beside this package in an installed wheel, or at the top of a checkout."""
-    here = Path(__file__).resolve()
-    installed = here.parents[2] / name
-    return installed if installed.is_dir() else here.parents[4] / name
 
 
 def code(text: str, caption: str = "") -> Block:

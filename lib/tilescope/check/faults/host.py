@@ -49,7 +49,7 @@ class Host(Walk):
         else:
             pieces = list(pairwise(cut.borders))
             splits = [[piece] for piece in pieces] if cut.merged else [pieces]
-        results = [self.finish(self._absorb(rows, tiles)) for tiles in splits]
+        results = [self.finish(self._absorb(task, rows, tiles)) for tiles in splits]
         out, lse = self.merge_splits(results) if len(results) > 1 else results[0]
         if self.call.sinks is not None:
             out, lse = Walk.merge(self, (out, lse), (np.zeros_like(out), self.call.sinks[rows.head]))
@@ -90,11 +90,8 @@ class Host(Walk):
     def report_lse(self, lse: Array) -> Array:
         return lse
 
-    def _absorb(self, rows: Rows, tiles: list[tuple[int, int]]) -> State:
-        query, state = self.load_query(rows), self.start(rows)
-        for begin, end in tiles:
-            positions = self.key_positions(rows, begin, end)
-            keys, values = self.load_keys(rows, self.slots(rows, positions))
-            scores = self.change_scores(rows, positions, self.dot(query, keys))
-            state = self.update(state, scores, values)[-1]
+    def _absorb(self, task: Any, rows: Rows, tiles: list[tuple[int, int]]) -> State:
+        state = self.start(rows)
+        for step in self.steps(task, rows.kv_head, tiles):
+            state = State(step.maximum, step.total, step.output)
         return state

@@ -40,15 +40,18 @@ class Trial:
 
     def build(self) -> tuple[AttentionCall, Pool]:
         problem, rng = self.problem, np.random.default_rng(self.seed)
-        q, k, v = zip(*(self._sequence(at, rng) for at in range(problem.batch)), strict=True)
+        q, k, v = zip(*(self._sequence(at) for at in range(problem.batch)), strict=True)
         pool = Pool.holding(problem, self._table(rng), k, v, self.unused)
         sinks = exact_in_16_bits(rng.normal(1, 1, problem.heads)) if problem.sinks else None
         queries, bias = exact_in_16_bits(np.concatenate(q)), self._bias(rng) if problem.bias else None
         return AttentionCall(problem, queries, pool.cache(), pool.table, bias=bias, sinks=sinks), pool
 
-    def _sequence(self, index: int, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+    def _sequence(self, index: int) -> tuple[Array, Array, Array]:
         problem = self.problem
         q_len, kv_len = int(problem.q_lens[index]), int(problem.kv_lens[index])
+        rng = np.random.default_rng(
+            [self.seed, kv_len, problem.batch - index]
+        )  # the last is alike in any batch
         q = rng.standard_normal((q_len, problem.heads, problem.head_dim), np.float32)
         q *= (3 if self.scores == "sharp" else 1) / (problem.head_dim**0.5 * problem.softmax_scale)
         k = rng.standard_normal((kv_len, problem.kv_heads, problem.head_dim), np.float32)
@@ -58,7 +61,7 @@ class Trial:
 
         # Scores are planted in columns that are not part of MLA's value.
         planted = slice(min(problem.latent_dim or 0, problem.head_dim - 1), None)
-        per_score = 1 / (_KEY_SIZE * q[0:1, 0, planted].shape[-1] * problem.softmax_scale)
+        per_score = 1 / (_KEY_SIZE * len(range(problem.head_dim)[planted]) * problem.softmax_scale)
         if self.scores in ("low", "high"):  # equal keys give equal scores, however a kernel rounds them
             level = SCORE_LEVELS[index % len(SCORE_LEVELS)] * (-1 if self.scores == "low" else 1)
             v += 2

@@ -77,7 +77,8 @@ class Case:
     def _check_answerable(self, expected: Expected) -> None:
         if len(broken := np.flatnonzero(~np.isfinite(expected.stored).all(axis=1))):
             raise InputError(
-                f"sequence {self.owners[broken[0] // self.call.problem.heads]} has NaN or infinity in its q, or "
+                f"sequence {self.owners[broken[0] // self.call.problem.heads]} has NaN or "
+                "infinity in its q, or "
                 "in a slot that holds one of its tokens, so there is no right answer; look at what wrote them"
             )
 

@@ -1,4 +1,4 @@
-"""From a kernel's arguments, under the names that vLLM and FlashInfer give them, to a call that we can check."""
+"""From a kernel's arguments, under our names or vLLM's or FlashInfer's, to a call that we can check."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,8 @@ from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.formats import FORMATS
 
 _NAMES = {
-    "q": "query", "k_cache": "key_cache k_pages paged_k_cache k", "v_cache": "value_cache v_pages paged_v_cache v",
+    "q": "query", "k_cache": "key_cache k_pages paged_k_cache k",
+    "v_cache": "value_cache v_pages paged_v_cache v",
     "kv_cache": "paged_kv_cache kv_data", "block_table": "block_tables page_table",
     "kv_lens": "seq_lens context_lens cache_seqlens seqused_k", "q_lens": "query_lens",
     "qo_indptr": "query_start_loc cu_seqlens_q", "kv_indptr": "paged_kv_indptr indptr",

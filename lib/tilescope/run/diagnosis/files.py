@@ -1,13 +1,14 @@
 """Probes go out as one file. Their outputs, or the dump of a failure, come back as others."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
+from tilescope.check.faults.catalogue import faults
 from tilescope.run.diagnosis.cases import Case, read_case
 from tilescope.run.diagnosis.dumps import by_our_names, check_name, number
 from tilescope.run.diagnosis.probes import Probes
@@ -105,17 +106,25 @@ def diagnose_files(
         )
         raise InputError(f"the kernel's output is missing; add {wanted}")
     if probes:
-        notes += not_probed(cases)
+        notes += probe_notes(cases)
     else:
         notes.append(_reading(cases[0]))
     return diagnose_cases(cases, precision, progress).noting(*dict.fromkeys(notes))
 
 
-def not_probed(cases: Sequence[Case]) -> list[str]:
+def probe_notes(cases: Sequence[Case]) -> Iterator[str]:
+    """What the probes left untested, and what they show that is no error."""
     problems = [case.call.problem for case in cases]
     options = [name for name in ("window", "softcap") if not any(getattr(each, name) for each in problems)]
     options += ["several new tokens"] * all(each.q_lens.max() == 1 for each in problems)
-    return [f"Not probed, since the problem has none: {', '.join(options)}."] if options else []
+    if options:
+        yield f"Not probed, since the problem has none: {', '.join(options)}."
+    outputs = {case.name: case.out for case in cases if not case.call.problem.bias}  # that differs by batch
+    if {"alone", "decode"} <= outputs.keys():
+        alone = outputs["alone"]
+        if not np.array_equal(alone, outputs["decode"][-len(alone) :], equal_nan=True):
+            fault = faults()["batch-dependent-bits"]
+            yield f"{fault.title} ({fault.name}): one sequence gave other bits alone. {fault.fix}"
 
 
 def _reading(case: Case) -> str:
@@ -124,7 +133,8 @@ def _reading(case: Case) -> str:
         f"{name} {value}" for name in ("window", "chunk", "softcap") if (value := getattr(problem, name))
     ]
     return (
-        f"Read as order {case.order}: {problem.dtype} pages of {problem.page_size} tokens and {problem.kv_heads} KV "
+        f"Read as order {case.order}: "
+        f"{problem.dtype} pages of {problem.page_size} tokens and {problem.kv_heads} KV "
         f"heads, {'causal' if problem.causal else 'not causal'}, "
         f"{', '.join([f'scale {problem.softmax_scale:.5g}', *options])}."
     )

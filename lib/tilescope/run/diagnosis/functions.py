@@ -11,7 +11,7 @@ from tilescope.check.call import AttentionCall
 from tilescope.kernels.arrays import numbers
 from tilescope.run.diagnosis.cases import read_case
 from tilescope.run.diagnosis.dumps import by_our_names, readings
-from tilescope.run.diagnosis.files import diagnose_files, not_probed, probes_for
+from tilescope.run.diagnosis.files import diagnose_files, probe_notes, probes_for
 from tilescope.run.diagnosis.probes import Probes
 from tilescope.run.diagnosis.verdict import Diagnosis, Finding, check_precision, diagnose_cases
 from tilescope.spec.errors import InputError, suggest
@@ -48,7 +48,7 @@ def diagnose(
             crash = f"On an empty sequence the kernel raised {type(error).__name__}: {error}"
         else:
             cases.append(read_case(name, by_our_names(arguments | returned | tiles)[0], "NHD"))
-    found = diagnose_cases(cases, precision).noting(*not_probed(cases), *filter(None, [crash]))
+    found = diagnose_cases(cases, precision).noting(*probe_notes(cases), *filter(None, [crash]))
     if crash and not is_dense and found.status != "unknown":
         return replace(found, status="known", faults=(*found.faults, Finding.of("empty-sequence", ["empty"])))
     return found

@@ -68,8 +68,10 @@ def _traces(graded: Graded) -> Iterator[str]:
             keys = np.arange(first, min(first + size, length))
             pages = keys // page_size
             yield (
-                f"sequence {sequence}: key{'s' * (len(keys) > 1)} {_runs(keys)}, in logical page {_runs(pages)} "
-                f"(physical {_runs(case.call.block_table[sequence, pages])}) and KV tile {_runs(keys // tile)} "
+                f"sequence {sequence}: "
+                f"key{'s' * (len(keys) > 1)} {_runs(keys)}, in logical page {_runs(pages)} "
+                f"(physical {_runs(case.call.block_table[sequence, pages])}) and KV tile "
+                f"{_runs(keys // tile)} "
                 f"at {tile} keys a tile"
             )
 

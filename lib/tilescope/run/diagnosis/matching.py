@@ -1,7 +1,7 @@
 """Which known faults reproduce a kernel's wrong outputs. Being near is not enough."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from tilescope.check.faults.fault import Fault, Query
 from tilescope.check.faults.host import Host
 from tilescope.run.diagnosis.cases import Graded
 
-_WRONG_TOKENS, _RIGHT_TOKENS = 24, 10  # of each case, that a fault must reproduce
+_WRONG_TOKENS, _RIGHT_TOKENS = 16, 6  # of each case, that a fault must reproduce
 _MOST_LEFT = 0.4  # of the error, that may remain once the fault is allowed for
 _TILE = 256  # keys, where a fault does not depend on the tile
 
@@ -22,8 +22,15 @@ _TILE = 256  # keys, where a fault does not depend on the tile
 class Match:
     fault: Fault
     settings: dict[str, Any]
-    cases: frozenset[str]  # those that it reproduces
-    left: float  # the mean share of their error that remains
+    shares: dict[str, float]  # of the error that remains, in each case that it reproduces
+
+    @property
+    def cases(self) -> set[str]:
+        return set(self.shares)
+
+    @property
+    def left(self) -> float:
+        return float(np.mean(list(self.shares.values())))
 
 
 class Evidence:
@@ -96,41 +103,52 @@ def _finite(values: Array) -> Array:
     return np.where(np.isfinite(values), values, 0)
 
 
-def matches(failures: Sequence[Evidence]) -> Iterator[Match]:
-    """Each fault, with the one choice of its settings that reproduces most cases."""
-    for fault in faults().values():
-        if fault.settings is None:
+def matches(failures: Sequence[Evidence], passed: Sequence[Evidence]) -> list[Match]:
+    """The faults that reproduce some of the failures. It stops at a failure that none reproduces."""
+    found: list[Match] = []
+    for count, failure in enumerate(failures):
+        found = [_tried_on(match, [failure]) for match in found]
+        if any(failure.case.name in match.cases for match in found):
             continue
-        offered = [list(fault.settings(failure.queries[0])) for failure in failures]
-        found = []
-        for settings in {str(each): each for some in offered for each in some}.values():
-            left = {
-                failure.case.name: share
-                for failure, applies in zip(failures, offered, strict=True)
-                if applies and (share := failure.share_left(fault, settings)) is not None
-            }
-            if left:
-                found.append(Match(fault, settings, frozenset(left), float(np.mean(list(left.values())))))
-        if found:
-            yield max(found, key=lambda match: (len(match.cases), -match.left))
+        fresh = [
+            _tried_on(match, failures[:count])
+            for fault in faults().values()
+            for settings in (fault.settings(failure.queries[0]) if fault.settings else ())
+            if (match := _tried_on(Match(fault, settings, {}), [failure])).cases
+            # NaN is weak evidence, so the fault must also account for the cases that had none.
+            and (match.left > 0 or _allows(match, passed))
+        ]
+        if not fresh:
+            break
+        found += fresh
+    return found
 
 
-def cover(found: Sequence[Match], names: set[str], passed: Sequence[Graded]) -> list[list[Match]] | None:
+def _tried_on(match: Match, failures: Sequence[Evidence]) -> Match:
+    shares = {each.case.name: each.share_left(match.fault, match.settings) for each in failures}
+    return replace(
+        match, shares=match.shares | {name: left for name, left in shares.items() if left is not None}
+    )
+
+
+def cover(found: Sequence[Match], names: set[str], passed: Sequence[Evidence]) -> list[list[Match]] | None:
     """Few faults that between them reproduce every failed case, or None.
 
-    Each comes first in a list, before any others that reproduce the same cases as well.
+    Each comes first in a list, before any other faults that reproduce the same cases as well.
     """
     chosen = []
     while names:
         most = max((len(match.cases & names) for match in found), default=0)
         if not most:
             return None
-        rivals = sorted((match for match in found if len(match.cases & names) == most), key=_preference)
-        if len(rivals) > 1:  # prefer those that would also have let the other cases pass
-            right = [Evidence(graded) for graded in passed]
-            rivals = [match for match in rivals if _allows(match, right)] or rivals[:1]
-        chosen.append([match for match in rivals if match.cases >= rivals[0].cases & names])
-        names = names - rivals[0].cases
+        best, *rest = sorted((match for match in found if len(match.cases & names) == most), key=_preference)
+        rivals = {
+            match.fault: match
+            for match in rest
+            if match.fault is not best.fault and match.cases >= best.cases
+        }
+        chosen.append([best, *(match for match in rivals.values() if _allows(match, passed))])
+        names = names - best.cases
     return chosen
 
 

@@ -15,6 +15,7 @@ from tilescope.spec.errors import InputError
 
 _PURPOSES = {
     "decode": "lengths from 1 to 1,023 on shuffled pages",
+    "alone": "the last sequence of decode, by itself",
     "prefill": "new tokens with and without a cache before them",
     "sharp": "scores far apart, so that the scale and the merge matter",
     "edge": "all the weight on the first and last keys, and at the window's edge",
@@ -83,11 +84,12 @@ class Probes:
             lengths = np.array(kv_lens)
             lengths = np.where(lengths > 0, np.maximum(lengths, fixed or 0), 0)
             new = fixed or np.clip(q_lens, 1, np.maximum(lengths, 1))
-            return Trial(problem, seed=sum(kv_lens)).change(kv_len=lengths, q_len=new, **settings)
+            return Trial(problem, seed=kv_lens[-1]).change(kv_len=lengths, q_len=new, **settings)
 
-        past_reach = (reach, reach + 1, reach + 2, reach + 75, reach + 600) if reach else (3, 131, 4200)
+        past_reach = (reach, reach + 1, reach + 2, reach + 75, reach + 600) if reach else (1, 131, 4200)
         trials = {
             "decode": trial((1, 2, 17, 64, 100, 257, 1023)),
+            "alone": trial((1023,)),
             "prefill": trial((1, 70, 150, 201, page + 2), (1, 70, 33, 5, 7)),
             "sharp": trial((5, 47, 130, 300, 700), (1, 3, 1, 2, 1), scores="sharp"),
             "edge": trial(past_reach, scores="edge"),

@@ -130,17 +130,16 @@ def _at_precision(cases: Sequence[Case], precision: str, progress: Progress) -> 
     progress("Trying the known faults", 0.0)
     # One NaN looks like another, so a kernel that returns nothing else for any probe says nothing.
     silent = len(cases) > 1 and not any(np.isfinite(case.out).any() for case in cases)
-    found = [] if silent else list(matches([Evidence(each) for each in failed]))
+    passed = [Evidence(each) for each in graded if not each.wrong.any()]
+    found = [] if silent else matches([Evidence(each) for each in failed], passed)
     notes: tuple[str, ...] = ()
-    overflow = next((match for match in found if match.fault.name == _OVERFLOW), None)
-    if precision == "f16" and overflow and _is_only_range(overflow):
+    overflow = next(filter(_is_only_range, found), None)
+    if precision == "f16" and overflow:
         notes = ("Scores past 65,504 overflow, as they must in f16. Keep scores in float32 to avoid that.",)
         if not (failed := [each for each in failed if each.case.name not in overflow.cases]):
             return Diagnosis("correct", precision, results, notes=notes)
 
-    chosen = cover(
-        found, {each.case.name for each in failed}, [each for each in graded if not each.wrong.any()]
-    )
+    chosen = cover(found, {each.case.name for each in failed}, passed)
     findings = tuple(_finding(rivals, failed) for rivals in chosen or ())
     explained = {name for match in found for name in match.cases} if chosen is None else set()
     shown = next((each for each in failed if each.case.name not in explained), failed[0])
@@ -152,7 +151,7 @@ def _at_precision(cases: Sequence[Case], precision: str, progress: Progress) -> 
 def _is_only_range(overflow: Match) -> bool:
     """Whether it is the scores that overflow, and only in the probes that are made to be extreme."""
     extreme = set(map(kind_of, overflow.cases)) == set(EQUAL_SCORES)
-    return extreme and overflow.settings["held"] != "sum"
+    return overflow.fault.name == _OVERFLOW and extreme and overflow.settings["held"] != "sum"
 
 
 def _finding(rivals: list[Match], failed: list[Graded]) -> Finding:

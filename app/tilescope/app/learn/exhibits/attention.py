@@ -63,7 +63,8 @@ def _ordinary(fault: Fault) -> str:
 
 EXHIBITS = [
     Exhibit(
-        fault.name, fault.title, _ROOMS.get(fault.walk.__module__.rpartition(".")[2], "Attention"), fault.story,
+        fault.name, fault.title, _ROOMS.get(fault.walk.__module__.rpartition(".")[2], "Attention"),
+        fault.story,
         partial(_mark, fault), fault.smallest_input, partial(_smallest, fault), fault.hidden_by,
         getattr(fault.walk, fault.step), fault.fix, fault.reports, partial(_ordinary, fault),
     )

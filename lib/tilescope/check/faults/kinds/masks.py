@@ -90,7 +90,8 @@ FAULTS = [
         name="window-too-wide",
         title="The window is one too wide",
         step="rows",
-        story="Some APIs count the query's own token in the window, and some count only the keys to its left. "
+        story="Some APIs count the query's own token in the window, and some count only the "
+        "keys to its left. "
         "Pass one's number to the other, and each query sees one key more.",
         hidden_by=_SHORT,
         fix="A query at i sees key j if i − j < window. FlashAttention's window_left is window − 1.",

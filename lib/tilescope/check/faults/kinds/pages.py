@@ -130,7 +130,7 @@ FAULTS = [
         reports=_DRAFT_REPORTS,
         walk=ConsecutiveSlots,
         smallest_input=_DRAFT_INPUT,
-        smallest=lambda kind: answer(by_hand(kind, range(6), q_len=3, table=[5, 2], unused=9)),
+        smallest=lambda kind: answer(by_hand(kind, range(6), q_len=3, table=[5, 2])),
         trial=showcase(),
         ordinary={"shuffled": False},
         settings=lambda query: _anchors("first new", "last cached", "first"),

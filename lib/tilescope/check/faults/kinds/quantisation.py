@@ -119,7 +119,8 @@ FAULTS = [
         name="rotation-not-undone",
         title="The cache is stored rotated, and the rotation is not undone",
         step="load_keys",
-        story="One large channel flattens the others in 4 bits, so rows are mixed by a Hadamard matrix before "
+        story="One large channel flattens the others in 4 bits, so rows are mixed by a Hadamard "
+        "matrix before "
         "they are stored. One path through the code forgets to unmix them.",
         hidden_by="A rotation keeps norms, and random rows look just as random after it. "
         "A test that reads its reference from the same cache agrees with the kernel.",
@@ -176,7 +177,7 @@ FAULTS = [
         smallest=lambda kind: _scores(by_hand(kind, [0, 0], [[1] * 40, [2] * 40], query=[1] * 40)),
         trial=showcase(head_dim=40),
         ordinary={"head_dim": 32},
-        settings=None,
+        settings=lambda query: [{}] if query.call.problem.head_dim % _GROUP else [],
     ),
     Fault(
         name="tail-stride",

@@ -53,9 +53,11 @@ class SplitsByBatch(Host):
 
 
 def _empty_split_cuts(query: Query, walk: Host) -> Iterator[Cut]:
-    if query.kv_len > 1:  # one key leaves every split but the first empty
+    longest = query.call.kv_lens.max()
+    # Beside a long sequence, one key leaves every split but the first empty. With a window none is as long.
+    if query.kv_len > 1 or longest < _FILLS_ANY_SPLITS * (1 if query.call.problem.window else 4):
         yield query.exact_cut
-    fills_all = query.kv_len == query.call.kv_lens.max() and query.end - query.begin >= _FILLS_ANY_SPLITS
+    fills_all = query.kv_len == longest and query.end - query.begin >= _FILLS_ANY_SPLITS
     if query.split_kv != 0 and not (fills_all and query.begin == 0):
         yield Cut((*query.exact_cut.borders, query.end + 1), merged=True)
 
