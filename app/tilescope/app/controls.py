@@ -29,13 +29,16 @@ _LABELS = {
     "rope_dim": "Rope width", "v_head_dim": "Value width", "hidden": "Hidden width", "eps": "Norm epsilon",
     "int8_query": "int8 query", "int8_output": "int8 output", "nz_weights": "NZ weights",
     "pairing": "RoPE pairing", "as_original": "As the original",
+    "inner": "Inner width", "shared_inner": "Shared width", "per_token": "Per token",
+    "capacity": "Depth capacity", "threshold": "Depth threshold", "link_dtype": "Link format",
+    "expert_rows": "Rows by expert",
 }  # fmt: skip
 # Where each slider ends. Any value that the field allows can still be typed.
 _SLIDERS = {
     "batch": 256, "kv_len": 1 << 17, "q_len": 4096, "page_size": 4096, "window": 1 << 15, "tile_q": 512,
     "tile_kv": 4096, "split_kv": 1 << 15, "task_heads": 64, "m": 1 << 14, "n": 1 << 15, "k": 1 << 15,
     "rows": 1 << 14, "width": 1 << 15, "tile_m": 512, "tile_n": 1024, "tile_k": 4096, "split_k": 1 << 14,
-    "swizzle": 32, "stages": 8, "warps": 32,
+    "swizzle": 32, "stages": 8, "warps": 32, "tokens": 1 << 14, "devices": 64, "chunks": 64,
 }  # fmt: skip
 _SMALLEST_SPLIT = 32
 _EXAMPLES = {

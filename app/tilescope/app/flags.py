@@ -18,6 +18,8 @@ _TITLES = {
     "row": "Row operation",
     "transfer": "Transfer",
     "mla": "MLA layer",
+    "experts": "Experts",
+    "devices": "Devices",
 }
 _TILE_EXAMPLES = "q_up=16,16,256,256,64,64, q_norm=4,1536 or o.split_k=1024"
 _GROUPS = {
@@ -88,7 +90,7 @@ else:
         _flag(
             "layer",
             "Experiment",
-            "The model's kind of attention layer, one of its matmuls, or mla for the whole layer",
+            "The model's kind of attention, one of its matmuls, or a whole layer: mla, experts or devices",
         ),
         _flag("op", "Experiment", f"The operation [{', '.join(PROBLEMS)}; default attention]"),
     ]

@@ -17,10 +17,10 @@ _KINDS = {name: (words, "partial" if name == "more" else role) for name, (words,
 _KINDS["hidden"] = "not drawn", "empty"
 _LEGEND = {
     "task": "task", "load": "load", "feed": "feed operands", "matrix": "matrix maths",
-    "vector": "vector maths", "store": "store", "overhead": "overhead",
+    "vector": "vector maths", "store": "store", "link": "link", "overhead": "overhead",
     "partial": "more tasks", "empty": "not drawn",
 }  # fmt: skip
-_NOT_PIPES = ("tasks", "chip")
+_NOT_PIPES = ("tasks", "chip", "cores", "link")
 
 
 def timeline_block(
@@ -43,7 +43,7 @@ def timeline_block(
     slices = slices[kept[slices["lane"]]]
     slices["lane"] = (kept.cumsum() - 1)[slices["lane"]]
     lanes = [
-        ("chip", "")
+        (lane.pipe, "")
         if lane.core == NONE
         else (f"core {lane.core}{f'.{lane.slot}' * (lane.slot > 0)}", "" if tasks_only else lane.pipe)
         for lane, keep in zip(drawn.lanes, kept, strict=True)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from math import inf
 from typing import Any, Literal
 
 from tilescope.app.blocks import Block, choice
 from tilescope.app.jobs import Job, Jobs
-from tilescope.layers.step import Step
+from tilescope.layers.step import Step, edges
 from tilescope.plan.attention import plan_attention
 from tilescope.plan.buffers import BufferReport, check_buffers
 from tilescope.plan.grid import plan_grid
@@ -19,8 +19,8 @@ from tilescope.run.result import machine_of
 from tilescope.sim import Simulation, Simulations, resolve, simulate
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
+from tilescope.spec.layers import Layer, operation_of
 from tilescope.spec.machine import Machine
-from tilescope.spec.mla import Layer
 from tilescope.spec.problem import Attention, Problem
 from tilescope.spec.schedule import Schedule
 
@@ -58,6 +58,7 @@ class Scene:
     def __init__(self, experiment: Experiment, desk: Desk) -> None:
         self.experiment, self.desk = experiment, desk
         self.is_layer = isinstance(experiment.problem, Layer)
+        self.simulate = cache(simulate)  # a layer's chunks are mostly equal
 
     @cached_property
     def machine(self) -> Machine:
@@ -69,12 +70,10 @@ class Scene:
 
     @property
     def part(self) -> "Part":
-        """The operation that the visitor has chosen; at first a layer's attention."""
-        parts = self.parts
-        return (
-            parts.get(self.desk.options.get("part", "attention"))
-            or parts.get("attention")
-            or next(iter(parts.values()))
+        """The operation that the visitor has chosen; at first a layer's main one."""
+        main = (part for part in self.parts.values() if part.is_main)
+        return self.parts.get(self.desk.options.get("part", "")) or next(
+            main, next(iter(self.parts.values()))
         )
 
     @cached_property
@@ -83,7 +82,8 @@ class Scene:
         steps = {name: part.simulation for name, part in self.parts.items() if part.simulation}
         if len(steps) < len(self.parts):
             return None
-        return Simulations(steps, self.machine) if self.is_layer else self.part.simulation
+        links = edges({name: part.step for name, part in self.parts.items()})
+        return Simulations(steps, self.machine, links) if self.is_layer else self.part.simulation
 
     @property
     def telling_part(self) -> "Part":
@@ -103,6 +103,8 @@ class Part:
     def __init__(self, scene: Scene, step: Step) -> None:
         self.scene, self.step, self.desk = scene, step, scene.desk
         self.name, self.problem, self.machine = step.name, step.problem, scene.machine
+        whole = scene.experiment.problem
+        self.is_main = not isinstance(whole, Layer) or operation_of(step.name) in whole.MAIN
 
     @cached_property
     def experiment(self) -> Experiment:
@@ -112,7 +114,8 @@ class Part:
 
     def flat_name(self, field: str) -> str:
         """What the whole experiment calls a field of this operation's schedule."""
-        return f"{self.name}.{field}" if self.scene.is_layer and self.name != "attention" else field
+        own = f"{operation_of(self.name)}.{field}"
+        return field if self.is_main and own not in self.scene.experiment.flat() else own
 
     def change_schedule(self, **fields: Any) -> None:
         self.desk.change(**{self.flat_name(name): value for name, value in fields.items()})
@@ -120,7 +123,7 @@ class Part:
     @cached_property
     def _simulated(self) -> Simulation | str:
         try:
-            return simulate(self.problem, self.step.schedule, self.machine)
+            return self.scene.simulate(self.problem, self.step.schedule, self.machine)
         except InputError as error:
             return f"{self.name}: {error}" if self.scene.is_layer else str(error)
 
@@ -176,7 +179,10 @@ class Part:
         if whole.value is None or not self.scene.is_layer:
             return whole
         done = whole.value.steps.get(self.name)
-        return replace(whole, value=done, error="" if done else "The C kernels do not need this step")
+        absent = "The C kernels do not need this step"
+        if self.step.compute:
+            absent = "This step runs in NumPy, and is checked as a part of the whole"
+        return replace(whole, value=done, error="" if done else absent)
 
 
 def plan_followed(done: Execution) -> Plan:

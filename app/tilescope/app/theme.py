@@ -17,6 +17,7 @@ COLOURS: dict[str, tuple[str, str]] = {  # on a light page, and on a dark one
     "matrix": ("#e69f00", "#eeb032"),
     "vector": ("#009e73", "#22b98f"),
     "store": ("#cc79a7", "#d98cb8"),
+    "link": ("#8a5a2b", "#c79a6b"),
     "overhead": ("#98a0b0", "#737c8e"),
     # Tasks and tiles, and those that are only partly used or not drawn singly.
     "task": ("#6a6fd6", "#7d82e8"),

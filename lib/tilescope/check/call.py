@@ -126,11 +126,12 @@ class MatmulCall:
         activations = None
         if problem.activation_bits == 8:
             activations = "int8" if problem.symmetric else "int8-asymmetric"
+        own = 0 if problem.expert_rows else ...  # the experts share one x, which has no batch axis
         y: Array = matmul(
-            self.x, self.w, activations, schedule, threads,
+            self.x[own], self.w, activations, schedule, threads,
             x_scale=self.x_scale, x_zero_point=self.x_zero_point, bias=self.bias,
-            accumulate=None if self.start is None else self.start.copy(),  # or repeats would add up
-            transpose_x=problem.transpose_x,
+            accumulate=None if self.start is None else self.start[own].copy(),  # or repeats would add up
+            transpose_x=problem.transpose_x, expert_rows=problem.expert_rows,
             transpose_w=problem.transpose_w and not isinstance(self.w, PackedWeights),
         )  # fmt: skip
         return y, None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from tilescope.check.diff import Expected
 from tilescope.check.storage import cache_excess, offset_sizes, weights_excess
 from tilescope.check.tolerance import UNIT, Rounding, attention_tolerance, dot_tolerance, matmul_tolerance
 from tilescope.plan.tiling import Ints
+from tilescope.spec.problem import Matmul
 
 _BLOCK = 1 << 20  # elements of K, or scores, that are worked on at once
 
@@ -90,26 +92,38 @@ def expect_matmul(
     exact, stored = np.zeros((2, problem.batch, len(rows), problem.n))
     tolerance = np.zeros(exact.shape, np.float32)
     excess = 0.0 if np.isfinite(held_x).all() else np.inf
-    for product in range(problem.batch):
-        x_sizes = _with_zero_point(held_x[product], problem.activation_bits == 8 and not problem.symmetric)
-        wide_x = given_x[product].astype(np.float64)
+    for product, own, matrix in row_groups(problem, rows):
+        x_sizes = _with_zero_point(
+            held_x[product, own], problem.activation_bits == 8 and not problem.symmetric
+        )
+        wide_x = given_x[product, own].astype(np.float64)
         for columns in _slices(problem.n, max(problem.k // 4, len(rows))):
             at, given, held = (
-                (product, slice(None), columns),
-                given_w[product, columns],
-                held_w[product, columns],
+                (product, own, columns),
+                given_w[matrix, columns],
+                held_w[matrix, columns],
             )
             bias = None if call.bias is None else call.bias[columns]
-            start = None if call.start is None else call.start[product, rows, columns]
+            start = None if call.start is None else call.start[product, rows[own], columns]
             exact[at] = reference.matmul(wide_x, given, bias, start)
-            stored[at] = reference.matmul(held_x[product], held, bias, start)
+            stored[at] = reference.matmul(held_x[product, own], held, bias, start)
             w_sizes = _with_zero_point(held, problem.weight_bits <= 8 and not problem.symmetric)
             added = sum(np.abs(term) for term in (bias, start) if term is not None)
             tolerance[at] = matmul_tolerance(x_sizes, w_sizes, added)
             excess = max(excess, weights_excess(problem, given, held))
-            progress((product + columns.stop / problem.n) / problem.batch)
+            progress((matrix + columns.stop / problem.n) / problem.matrices)
     checked = (np.arange(problem.batch)[:, None] * problem.m + rows).ravel()
     return Expected(checked, _table(exact), _table(stored), _table(tolerance), excess)
+
+
+def row_groups(problem: Matmul, rows: Ints) -> list[tuple[int, slice, int]]:
+    """The product, the part of `rows` (which are in order) and the matrix of w, for each that has rows."""
+    if not problem.expert_rows:
+        return [(product, slice(None), product) for product in range(problem.batch)]
+    ends = np.searchsorted(rows, np.cumsum([0, *problem.expert_rows])).tolist()
+    return [
+        (0, slice(begin, end), expert) for expert, (begin, end) in enumerate(pairwise(ends)) if begin < end
+    ]
 
 
 def _table(array: Array) -> Array:

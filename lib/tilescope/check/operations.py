@@ -8,6 +8,7 @@ import numpy as np
 from tilescope.check import reference, row_reference
 from tilescope.check.call import Array
 from tilescope.check.diff import Expected
+from tilescope.check.expect import row_groups
 from tilescope.check.mla_reference import product
 from tilescope.check.reference import Floats
 from tilescope.check.row_reference import by_group, quantisation, rounded, wide
@@ -38,16 +39,25 @@ def values_of(result: Any, inputs: Inputs) -> Array:
 def expect_product(problem: Matmul, inputs: Inputs, rows: Ints) -> Expected:
     """`w` is a plain array. int8 sums must be exact; a float result is rounded to `out_dtype`."""
     x = inputs["x"].reshape(problem.batch, problem.m, problem.k)[:, rows]
-    w = inputs["w"].reshape(problem.batch, problem.n, problem.k)
+    w = inputs["w"].reshape(problem.matrices, problem.n, problem.k)
+    pairs = [(x[at, own], w[matrix]) for at, own, matrix in row_groups(problem, rows)]
     checked = (np.arange(problem.batch)[:, None] * problem.m + rows).ravel()
-    exact = np.vstack([product(*pair) for pair in zip(x, w, strict=True)])
+    coded = problem.activation_bits == 8 and x.dtype != np.int8  # by the matmul itself
+    exact = np.vstack(
+        [product(reference.int8_rows(some) if coded else some, weights) for some, weights in pairs]
+    )
     if x.dtype == np.int8:
         return Expected(checked, exact, exact, np.zeros(exact.shape, np.float32))
 
     def bound(sizes: Array, weights: Array) -> Array:
-        return matmul_tolerance(sizes, np.abs(weights.astype(np.float32)))
+        weights = np.abs(weights.astype(np.float32))
+        if not coded:
+            return matmul_tolerance(sizes, weights)
+        step = reference.int8_step(sizes)
+        at_tie = np.abs(sizes / np.maximum(step, _TINY) % 1 - 0.5) < 1e-4  # either code is right
+        return np.asarray(matmul_tolerance(sizes + step, weights) + (at_tie * step) @ weights.T)
 
-    slack = np.vstack([product(np.abs(some), weights, bound) for some, weights in zip(x, w, strict=True)])
+    slack = np.vstack([product(np.abs(some), weights, bound) for some, weights in pairs])
     return _once_rounded(checked, exact, slack, lambda values: rounded(values, problem.out_dtype))
 
 

@@ -1,15 +1,19 @@
 """A layer is a list of Steps. Each reads named tensors, and leaves its result under its own name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from tilescope.spec.problem import Problem
 from tilescope.spec.schedule import Schedule
 
+# Takes a step's inputs by role. It gives the result, or a dict: the result under "", and more tensors.
+Compute = Callable[..., Any]
+
 
 @dataclass(frozen=True)
 class Source:
-    """An input of the layer, a weight, or a step's result. A quantising step also leaves NAME.scale."""
+    """An input of the layer, a weight, or a step's result. A step may leave more, such as NAME.scale."""
 
     tensor: str
     heads: int | None = None  # each token's row is first cut into this many heads
@@ -19,7 +23,7 @@ class Source:
     @property
     def step(self) -> str:
         """The step that made it, if one did."""
-        return self.tensor.removesuffix(".scale")
+        return self.tensor.partition(".")[0]
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Step:
     inputs: dict[str, Source]  # by the role that they have in the problem: x, w, gamma, cos...
     schedule: Schedule = field(default_factory=Schedule)
     accelerator_only: bool = False  # data movement that is priced there, and that the C kernels do not need
+    compute: Compute | None = None  # runs in NumPy; the problem then only gives its price
+    peers: range = range(0)  # the devices in its collective
 
 
 def edges(steps: Mapping[str, Step]) -> list[tuple[str, str]]:

@@ -7,7 +7,7 @@ from tilescope.run.sweep import Point, compare
 from tilescope.spec.attention import Attention
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
-from tilescope.spec.mla import Layer
+from tilescope.spec.mla import MlaLayer
 
 _PLAIN = {
     "cache": "paged",
@@ -19,9 +19,9 @@ _PLAIN = {
 }
 
 
-def cache_modes(problem: Attention | Layer) -> dict[str, dict[str, Any]]:
+def cache_modes(problem: Attention | MlaLayer) -> dict[str, dict[str, Any]]:
     """The modes that suit a problem, by name, as fields for `Experiment.change`."""
-    if isinstance(problem, Layer):
+    if isinstance(problem, MlaLayer):
         return _in_a_layer(cache_modes(problem.attention))
     modes: dict[str, dict[str, Any]] = {
         "f32": {"dtype": "f32"},
@@ -62,7 +62,7 @@ def compare_cache_modes(
     experiment: Experiment, *, measure: bool = True, progress: Progress = quiet
 ) -> list[Point]:
     """Every mode stores the same keys and values. Without `measure`, only size and simulated time."""
-    if not isinstance(experiment.problem, Attention | Layer):
+    if not isinstance(experiment.problem, Attention | MlaLayer):
         raise InputError(f"a {experiment.problem.op} has no cache; only attention has")
     return compare(
         experiment, list(cache_modes(experiment.problem).items()), measure=measure, progress=progress

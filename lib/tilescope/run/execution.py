@@ -5,21 +5,24 @@ from dataclasses import dataclass, field, replace
 from tilescope.check.diff import ErrorMap, Verdict, error_map, judge
 from tilescope.check.operations import values_of
 from tilescope.kernels.native import Trace, isa, record_trace, thread_count
-from tilescope.layers.schedules import scheduled_steps
+from tilescope.layers.schedules import scheduled_steps, with_schedules
 from tilescope.layers.step import Step
 from tilescope.plan.attention import AttentionPlan, plan_attention
 from tilescope.plan.grid import GridPlan, plan_grid
 from tilescope.run.layer import steps_of
 from tilescope.run.prepared import Prepared, prepare
 from tilescope.run.progress import Progress, quiet
+from tilescope.run.shard_case import CollectiveCase, ShardCase
+from tilescope.run.shard_runs import ShardRuns
 from tilescope.run.step_runs import StepRuns
 from tilescope.run.steps_case import StepsCase
 from tilescope.run.timing import Timing, time_call
 from tilescope.sim import resolve
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
-from tilescope.spec.mla import Layer
-from tilescope.spec.problem import Attention, Problem
+from tilescope.spec.layers import Layer, operation_of
+from tilescope.spec.mla import MlaLayer
+from tilescope.spec.problem import Attention, Problem, RowOp
 from tilescope.spec.schedule import Schedule
 
 _MAX_PARTIAL_BYTES = 1 << 30
@@ -30,7 +33,7 @@ _MAX_TASKS = 1 << 21
 class Execution:
     """Everything here is of `problem`, which is a sample of the experiment's if `sample` says so.
 
-    A layer's verdict, error map and timing are of the whole. Its schedule and trace are its attention's.
+    A layer's verdict, error map and timing are of the whole. Its schedule and trace are its main step's.
     """
 
     problem: Problem | Layer
@@ -85,25 +88,31 @@ def execute(experiment: Experiment, progress: Progress = quiet) -> Execution:
 
 def _execute_steps(experiment: Experiment, progress: Progress) -> Execution:
     """A layer; or a row operation or a transfer, as a list of one step."""
-    schedules = {name: _resolved(step, experiment) for name, step in steps_of(experiment).items()}
+    schedules = {
+        operation_of(name): _resolved(step, experiment) for name, step in steps_of(experiment).items()
+    }
     prepared, threads = prepare(experiment, progress), thread_count(experiment.threads)
     case: StepsCase = prepared.case
     problem, note = prepared.sample.problem, prepared.sample.note
-    if isinstance(problem, Layer):
-        steps = list(scheduled_steps(problem.replace(original_tiles=False), schedules, "cpu").values())
-    else:
-        steps = [replace(prepared.case.step, schedule=schedules[problem.op])]
+    lists = _device_lists(prepared, schedules)
+    steps = next(iter(lists.values()))
     plans = [_step_plan(step, threads) for step in steps]
 
     progress("Running the kernels", 0.0)
-    runs = StepRuns(steps, case, threads)
+    sharded = isinstance(case, ShardCase | CollectiveCase)
+    runs = ShardRuns(lists, prepared.case.shards, threads) if sharded else StepRuns(steps, case, threads)
     whole, timings = runs.timings(progress)
     progress("Tracing the kernels", 0.0)
     done: dict[str, Execution] = {}
     for step, plan, timing, trace in zip(steps, plans, timings, runs.traces(), strict=True):
         progress(f"Checking {step.name}", len(done) / len(steps))
+        if step.compute:  # the check of the whole covers it
+            continue
         output = values_of(runs.results[step.name], runs.tensors)
-        expected = case.expect_step(step, runs.tensors, progress)
+        if isinstance(runs, ShardRuns) and step.peers:
+            expected = runs.expect_collective(step)
+        else:
+            expected = case.expect_step(step, runs.tensors, progress)
         done[step.name] = last = Execution(
             step.problem, plan.schedule, note, judge(output, expected), error_map(output, expected, plan),
             timing, isa(), threads, trace,
@@ -111,14 +120,27 @@ def _execute_steps(experiment: Experiment, progress: Progress) -> Execution:
     if (overall := case.expect_output(progress)) is None:
         return last
 
+    if isinstance(case, ShardCase) and isinstance(runs, ShardRuns):
+        output = case.joined(runs.shards, overall.exact.shape)
+        plan = plan_grid(RowOp(rows=len(output), width=output.shape[1]))
     verdict = judge(output, overall)
     if wrong := [name for name, step in done.items() if not step.verdict.ok]:
         summary = done[wrong[0]].verdict.summary.replace("Wrong:", f"Wrong in {wrong[0]}:")
         verdict = replace(verdict, ok=False, summary=summary)
+    main = next((step for name, step in done.items() if operation_of(name) in problem.MAIN), last)
     errors = error_map(output, overall, plan)
-    return replace(
-        done["attention"], problem=problem, verdict=verdict, error_map=errors, timing=whole, steps=done
-    )
+    return replace(main, problem=problem, verdict=verdict, error_map=errors, timing=whole, steps=done)
+
+
+def _device_lists(prepared: Prepared, schedules: dict[str, Schedule]) -> dict[int, list[Step]]:
+    """The steps of each device. The first is the one that is shown."""
+    problem, case = prepared.sample.problem, prepared.case
+    if isinstance(problem, MlaLayer):
+        return {0: list(scheduled_steps(problem.replace(original_tiles=False), schedules, "cpu").values())}
+    if isinstance(case, ShardCase):
+        return {each.device: list(with_schedules(each, schedules).values()) for each in case.programs}
+    step = replace(case.step, schedule=schedules[problem.op])
+    return {device: [step] for device in step.peers or [0]}
 
 
 def schedule_to_run(experiment: Experiment) -> Schedule:

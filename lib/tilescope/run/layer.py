@@ -5,7 +5,8 @@ from tilescope.layers.step import Step
 from tilescope.sim import get_machine
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.experiment import Experiment
-from tilescope.spec.mla import Layer
+from tilescope.spec.layers import Layer
+from tilescope.spec.schedule import Schedule
 
 
 def steps_of(experiment: Experiment) -> dict[str, Step]:
@@ -13,8 +14,10 @@ def steps_of(experiment: Experiment) -> dict[str, Step]:
     problem = experiment.problem
     if not isinstance(problem, Layer):
         return {problem.op: Step(problem.op, "", "", problem, {}, experiment.schedule)}
-    schedules = dict(experiment.tiles or ()) | {"attention": experiment.schedule}
-    return scheduled_steps(problem, schedules, get_machine(experiment.machine, measure=False).kind)
+    schedules = dict(experiment.tiles or ())
+    schedules |= {name: schedules.get(name, Schedule()).over(experiment.schedule) for name in problem.MAIN}
+    kind = get_machine(experiment.machine, measure=False).kind
+    return scheduled_steps(problem, schedules, kind, experiment.seed)
 
 
 def step_experiment(experiment: Experiment, name: str) -> Experiment:

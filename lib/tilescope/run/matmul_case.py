@@ -32,7 +32,10 @@ class MatmulCase:
             parts = [source.tensor(name, int(member), shape) for member in members]
             return np.stack(parts) if len(parts) > 1 else parts[0][None]
 
-        x, w = tensor("x", problem.m, problem.k), tensor("w", problem.n, problem.k)
+        if file and problem.expert_rows:
+            raise InputError("expert_rows runs on random data; for your own, call matmul from Python")
+        matrices = range(problem.matrices) if problem.expert_rows else sample.members
+        x, w = tensor("x", problem.m, problem.k), tensor("w", problem.n, problem.k, members=matrices)
         options: dict[str, Any] = {}
         if problem.bias:
             options["bias"] = tensor("bias", problem.n, members=[0])[0]

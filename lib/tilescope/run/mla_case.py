@@ -17,6 +17,7 @@ from tilescope.kernels.cache import KVCache
 from tilescope.kernels.native import isa
 from tilescope.kernels.rows import cast
 from tilescope.layers.mla_model import int8_projections, mla_weights, weight_shapes
+from tilescope.layers.step import Step
 from tilescope.run.attention_case import AttentionCase
 from tilescope.run.mla_runner import place_tokens
 from tilescope.run.progress import Progress, quiet
@@ -95,7 +96,7 @@ class MlaCase(StepsCase):
         tensors |= {"x": cast(x, dtype=layer.dtype, out=x), "cos": tables[0], "sin": tables[1]}
         super().__init__(tensors | self.weights.packed | {"indices": call.indices}, self.weights.unpacked)
 
-    def expect_attention(self, inputs: Inputs, results: Tensors, progress: Progress) -> Expected:
+    def expect_attention(self, step: Step, inputs: Inputs, results: Tensors, progress: Progress) -> Expected:
         call = replace(self._call, q=inputs["q"].reshape(self._call.q.shape))
         parts = [results[name] for name in ("kv_norm", "k_rope") if name in results]
         new = saturated(call.cache, np.hstack([part.reshape(len(call.q), -1) for part in parts])[:, None])

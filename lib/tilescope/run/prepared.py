@@ -12,6 +12,7 @@ from tilescope.run.mla_case import MlaCase
 from tilescope.run.progress import Progress, quiet
 from tilescope.run.row_case import RowCase
 from tilescope.run.sample import Sample, sample_to_run
+from tilescope.run.shard_case import CollectiveCase, ShardCase
 from tilescope.run.tensor_files import FileData, open_tensors
 from tilescope.spec.experiment import Experiment
 
@@ -21,6 +22,8 @@ _CASES: dict[str, Any] = {
     "row": RowCase,
     "transfer": RowCase,
     "mla": MlaCase,
+    "experts": ShardCase,
+    "devices": ShardCase,
 }
 
 
@@ -50,9 +53,8 @@ def prepare(experiment: Experiment, progress: Progress = quiet) -> Prepared:
         if key not in _latest:
             _latest.clear()
             sample = sample_to_run(problem)
-            _latest[key] = Prepared(
-                sample, _CASES[problem.op](experiment, sample, _file(experiment), progress)
-            )
+            case = CollectiveCase if getattr(problem, "collective", None) else _CASES[problem.op]
+            _latest[key] = Prepared(sample, case(experiment, sample, _file(experiment), progress))
         return _latest[key]
 
 

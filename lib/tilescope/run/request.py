@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from tilescope.layers.from_model import devices_fields, experts_fields
 from tilescope.layers.mla_model import mla_fields
 from tilescope.layers.original import PRESETS
 from tilescope.run.tensor_files import open_tensors
@@ -17,6 +18,7 @@ _MODEL_FIELDS = (
     *("heads", "kv_heads", "head_dim", "v_dim", "latent_dim", "window", "chunk", "top_k"),
     *("scale", "softcap", "sinks", "alibi", "logn"),
 )
+_LAYER_FIELDS = {"mla": mla_fields, "experts": experts_fields, "devices": devices_fields}
 
 
 def make_experiment(
@@ -34,7 +36,7 @@ def make_experiment(
     base = _open(source)
     if model is not None:
         op = str(fields.get("op", base.problem.op)).lower()
-        wants_matmul, layer = op == "matmul", layer or ("mla" if op == "mla" else None)
+        wants_matmul, layer = op == "matmul", layer or (op if op in _LAYER_FIELDS else None)
         fields = (
             model_fields(model if isinstance(model, Model) else load_model(model), layer, wants_matmul)
             | fields
@@ -53,8 +55,8 @@ def make_experiment(
 def model_fields(model: Model, layer: str | None = None, matmul: bool = False) -> dict[str, Any]:
     """The fields that make an experiment one of a model's kinds of attention layer, or one of its matmuls."""
     name = (layer or "").lower()
-    if name == "mla":
-        return mla_fields(model)
+    if name in _LAYER_FIELDS:
+        return _LAYER_FIELDS[name](model)
     if name in model.matmuls:
         n, k = model.matmuls[name]
         return {"op": "matmul", "n": n, "k": k}

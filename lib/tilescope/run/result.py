@@ -5,14 +5,15 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from tilescope.layers.step import edges
 from tilescope.run.execution import Execution, execute
 from tilescope.run.layer import steps_of
 from tilescope.run.progress import Progress, quiet
 from tilescope.sim import Simulation, Simulations, get_machine, simulate, simulate_all
 from tilescope.sim.timeline import MAX_SLICES
 from tilescope.spec.experiment import Experiment
+from tilescope.spec.layers import Layer
 from tilescope.spec.machine import Machine
-from tilescope.spec.mla import Layer
 
 _MEASURED_PID = 1 << 24  # past every simulated core and lane
 
@@ -60,6 +61,8 @@ class Result:
                     "storage_error": done and _finite(done.verdict.storage_error),
                     "measured_us": done and done.measured_us,
                     "predicted_us": simulated.predicted_us,
+                    "predicted_start_us": self.simulation.spans[name][0],
+                    "link_bytes": simulated.link_bytes,
                     "bytes": simulated.roofline.bytes,
                     "bound": simulated.bound,
                     "problem": step.problem.model_dump(),
@@ -141,8 +144,9 @@ def run_experiment(experiment: Experiment, progress: Progress = quiet) -> Result
 def simulate_experiment(experiment: Experiment) -> Simulation | Simulations:
     """Quick at any size, and needs no data."""
     if isinstance(experiment.problem, Layer):
-        steps = [(step.name, step.problem, step.schedule) for step in steps_of(experiment).values()]
-        return simulate_all(steps, machine_of(experiment))
+        steps = steps_of(experiment)
+        listed = [(step.name, step.problem, step.schedule) for step in steps.values()]
+        return simulate_all(listed, machine_of(experiment), edges(steps))
     return simulate(experiment.problem, experiment.schedule, machine_of(experiment))
 
 

@@ -14,9 +14,13 @@ import numpy as np
 from tilescope.layers.mla_model import int8_projections, weight_shapes
 from tilescope.plan.tiling import UNBOUNDED, Ints, ceil_div
 from tilescope.run.pages import PageMap
+from tilescope.run.shard_sample import smaller_layer
+from tilescope.spec.devices import ShardedLayer
 from tilescope.spec.errors import InputError
+from tilescope.spec.experts import ExpertsLayer
 from tilescope.spec.formats import FORMATS
-from tilescope.spec.mla import Layer, MlaLayer
+from tilescope.spec.layers import Layer
+from tilescope.spec.mla import MlaLayer
 from tilescope.spec.problem import Attention, Matmul, Problem, RowOp, Transfer
 
 MEMORY_BYTES = 2.7e9
@@ -38,6 +42,9 @@ class Sample:
 def sample_to_run(full: Problem | Layer) -> Sample:
     if isinstance(full, RowOp | Transfer):
         return _some_rows(full)
+    if isinstance(full, ExpertsLayer | ShardedLayer):
+        part, note = smaller_layer(full)
+        return Sample(part, np.arange(1), note)
     loads: dict[str, Callable[..., float]] = {
         "attention": _attention_load,
         "matmul": _matmul_load,
@@ -91,10 +98,15 @@ def rows_to_check(problem: Matmul | RowOp | Transfer, time_share: float = 1.0) -
 
 
 def _some_rows(full: RowOp | Transfer) -> Sample:
-    rows = max(1, _ROW_VALUES // full.width)
+    copies = full.devices if isinstance(full, Transfer) and full.collective else 1
+    rows = max(1, _ROW_VALUES // full.width // copies)
     if full.rows <= rows:
         return Sample(full, np.arange(1), "")
-    part = full.replace(rows=rows, inner=None) if isinstance(full, Transfer) else full.replace(rows=rows)
+    part = (
+        full.replace(rows=rows, inner=None, shares=None)
+        if isinstance(full, Transfer)
+        else full.replace(rows=rows)
+    )
     return Sample(part, np.arange(1), f"{rows:,} of {full.rows:,} rows")
 
 
@@ -136,8 +148,9 @@ def _matmul_load(problem: Matmul, time_share: float) -> float:
         problem.batch * float(first) * second
         for first, second in ((problem.n, problem.k), (problem.m, problem.k), (problem.m, problem.n))
     )
+    weights *= problem.matrices / problem.batch
     kernel = 2 * outputs * problem.k / _KERNEL_FLOPS
-    making = 3e-8 * (weights + inputs) + 1e-8 * outputs + 1e-3 * problem.batch
+    making = 3e-8 * (weights + inputs) + 1e-8 * outputs + 1e-3 * problem.matrices
     memory = 18 * weights + 24 * inputs + 16 * outputs
     return max(memory / MEMORY_BYTES, (making + 3 * kernel) / (RUN_SECONDS * time_share))
 
@@ -169,13 +182,18 @@ def _layer_cuts(sample: Sample) -> Iterator[Sample]:
 
 def _cuts(sample: Sample) -> Iterator[Sample]:
     problem = sample.problem
-    if isinstance(problem, Layer):
+    if isinstance(problem, MlaLayer):
         yield from _layer_cuts(sample)
         return
     if isinstance(problem, Matmul):
         for name in ("batch", *sorted(("m", "n"), key=lambda name: -getattr(problem, name)), "k"):
             if (size := getattr(problem, name)) > 1:
-                smaller = problem.replace(**{name: ceil_div(size, 2)})
+                fields: dict[str, Any] = {name: ceil_div(size, 2)}
+                if name == "m" and problem.expert_rows:  # the busier half of the experts; or half the rows
+                    kept = sorted(problem.expert_rows)[problem.matrices // 2 :]
+                    kept = kept if problem.matrices > 1 else [fields["m"]]
+                    fields = {"m": sum(kept), "expert_rows": kept}
+                smaller = problem.replace(**fields)
                 yield Sample(smaller, sample.members[: smaller.batch], "")
         return
     if problem.batch > 1:
@@ -229,10 +247,15 @@ def _resized(problem: Attention, chosen: Ints, **limits: int) -> Attention:
 
 def _differences(full: Problem | Layer, part: Any) -> str:
     def sizes(problem: Any) -> dict[str, int]:
-        if isinstance(problem, Layer):
+        if isinstance(problem, MlaLayer):
             return sizes(problem.attention) | {"inputs": problem.hidden, "query ranks": problem.q_lora_rank}
         if isinstance(problem, Matmul):
-            return {"products": problem.batch, "rows": problem.m, "outputs": problem.n, "inputs": problem.k}
+            return {
+                "products": problem.matrices,
+                "rows": problem.m,
+                "outputs": problem.n,
+                "inputs": problem.k,
+            }
         return {
             "sequences": problem.batch,
             "heads": problem.heads,

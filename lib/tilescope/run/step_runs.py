@@ -51,11 +51,11 @@ class StepRuns:
             with record_trace() as traces:
                 action()
             # After a matmul comes the rounding of its result. A join has a call for each of its parts.
-            found.append(_side_by_side(traces) if step.problem.op == "transfer" else traces[0])
+            found.append(side_by_side(traces) if step.problem.op == "transfer" else traces[0])
         return found
 
 
-def _side_by_side(traces: list[Trace]) -> Trace:
+def side_by_side(traces: list[Trace]) -> Trace:
     none = np.zeros(0, np.int64)
     joined = Trace(np.zeros(0, TASK), none, np.zeros(0), np.zeros(0), none)
     for part in traces:

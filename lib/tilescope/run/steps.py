@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from tilescope.check.call import AttentionCall
 from tilescope.check.operations import Inputs, source_rows
 from tilescope.kernels import rows
 from tilescope.kernels.arrays import F32, Array
 from tilescope.kernels.attention import paged_attention
+from tilescope.kernels.cache import KVCache
 from tilescope.kernels.codes import Codes, Quantizer
 from tilescope.kernels.matmul import matmul
 from tilescope.kernels.weights import quantize
@@ -28,7 +30,11 @@ def run_step(step: Step, tensors: Tensors, threads: int | None = None, wide: boo
     """With `wide`, a result is rounded to its format but held as float32, which the next kernel reads."""
     problem, inputs = step.problem, inputs_of(step, tensors)
     options: Any = {"schedule": step.schedule, "threads": threads}
-    if isinstance(problem, Attention):
+    if step.compute:
+        result = step.compute(**inputs)
+    elif isinstance(problem, Attention) and "kv" in inputs:
+        result = dict(zip(("", "lse"), attention_call(problem, inputs).run(**options), strict=True))
+    elif isinstance(problem, Attention):
         result = _attend(problem, inputs, options)
     elif isinstance(problem, Matmul):
         result = _multiply(problem, inputs, options)
@@ -36,6 +42,9 @@ def run_step(step: Step, tensors: Tensors, threads: int | None = None, wide: boo
         result = _transform(problem, inputs, options, wide)
     else:
         result = _move(problem, inputs, options, wide)
+    if isinstance(result, dict):
+        tensors.update({f"{step.name}.{name}": more for name, more in result.items() if name})
+        result = result[""]
     if isinstance(result, Codes):
         tensors[step.name], tensors[f"{step.name}.scale"] = result.codes, result.scale
     else:
@@ -67,9 +76,18 @@ def _attend(problem: Attention, inputs: Inputs, options: Any) -> Any:
     )  # fmt: skip
 
 
+def attention_call(problem: Attention, inputs: Inputs) -> AttentionCall:
+    """For one sequence that has no cache: each row of `kv` holds a token's keys, then its values."""
+    kv = inputs["kv"].reshape(-1, 2, problem.kv_heads, problem.head_dim)
+    cache = KVCache(1, len(kv), problem.kv_heads, problem.head_dim, problem.dtype)
+    cache.write(np.arange(len(kv)), kv[:, 0], kv[:, 1])
+    q = inputs["q"].reshape(-1, problem.heads, problem.head_dim)
+    return AttentionCall(problem.as_stored(), q, cache, np.zeros((1, 1), np.int32))
+
+
 def operands(problem: Matmul, inputs: Inputs) -> tuple[Array, Any]:
     w = inputs["w"]
-    return inputs["x"].reshape(*w.shape[:-2], problem.m, problem.k), w
+    return inputs["x"].reshape(*(() if problem.expert_rows else w.shape[:-2]), problem.m, problem.k), w
 
 
 def activations_for(problem: Matmul, x: Array) -> str | None:
@@ -84,7 +102,7 @@ def addends(inputs: Inputs) -> list[Array]:
 
 def _multiply(problem: Matmul, inputs: Inputs, options: Any) -> Array:
     x, w = operands(problem, inputs)
-    y = matmul(x, w, activations_for(problem, x), **options)
+    y = matmul(x, w, activations_for(problem, x), expert_rows=problem.expert_rows, **options)
     for addend in addends(inputs):
         y += addend
     if y.dtype == F32 and problem.out_dtype != "f32":

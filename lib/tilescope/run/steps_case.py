@@ -40,13 +40,13 @@ class StepsCase:
         """Of the last step, from the list's own inputs. None if the steps' checks say it all."""
         return None
 
-    def expect_attention(self, inputs: Inputs, results: Tensors, progress: Progress) -> Expected:
+    def expect_attention(self, step: Step, inputs: Inputs, results: Tensors, progress: Progress) -> Expected:
         raise NotImplementedError("a case that has attention knows how its cache was filled")
 
     def _work_out(self, step: Step, inputs: Inputs, results: Tensors, progress: Progress) -> Expected:
         problem = step.problem
         if isinstance(problem, Attention):
-            return self.expect_attention(inputs, results, progress)
+            return self.expect_attention(step, inputs, results, progress)
         if isinstance(problem, Matmul):
             return expect_product(problem, inputs, rows_to_check(problem, _STEP_SHARE))
         rows = rows_to_check(problem, _STEP_SHARE)

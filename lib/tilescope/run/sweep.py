@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from tilescope.layers.step import edges
 from tilescope.plan.buffers import check_buffers
 from tilescope.run.execution import Execution, execute
 from tilescope.run.layer import step_experiment, steps_of
 from tilescope.run.progress import Progress, part_of, quiet
 from tilescope.run.result import machine_of
 from tilescope.sim import estimate, resolve
+from tilescope.sim.links import step_spans
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment, fields_for
 from tilescope.spec.field_text import choices, to_text, type_parts
+from tilescope.spec.layers import Layer, operation_of
 from tilescope.spec.machine_files import machine_names
-from tilescope.spec.mla import Layer
 from tilescope.spec.schedule import Schedule
 
 MAX_POINTS = 4096
@@ -58,7 +60,9 @@ def sweep_values(experiment: Experiment, field: str) -> list[Any]:
         return machine_names()
     step, _, inner = field.rpartition(".")
     if isinstance(experiment.problem, Layer) and inner in Schedule.model_fields:
-        return sweep_values(step_experiment(experiment, step or "attention"), inner)
+        wanted = [step] if step else experiment.problem.MAIN
+        if name := next((name for name in steps_of(experiment) if operation_of(name) in wanted), step):
+            return sweep_values(step_experiment(experiment, name), inner)
     declared = fields_for(experiment.problem.op).get(field)
     if declared and (options := choices(declared)):
         return options
@@ -122,7 +126,9 @@ def _predict(experiments: list[Experiment]) -> list[dict[str, Any]]:
         lists, np.split(times.predicted_us, ends), np.split(times.legal, ends), strict=True
     ):
         if legal.all():
-            found.append({"predicted_us": float(took.sum())})
+            priced = {step.name: (step.problem, time) for step, time in zip(own, took.tolist(), strict=True)}
+            spans = step_spans(priced, edges({step.name: step for step in own}))
+            found.append({"predicted_us": max(end for _, end in spans.values())})
             continue
         step = own[legal.argmin()]
         message = check_buffers(step.problem, step.schedule, machine).message

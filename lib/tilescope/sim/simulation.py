@@ -83,6 +83,11 @@ class Simulation:
         """Into the cores, from main memory or the shared cache."""
         return float(self.priced.prices.loaded_bytes[0])
 
+    @property
+    def link_bytes(self) -> float:
+        """That the busiest device sends or receives, in a collective."""
+        return float(self.priced.work.problems.link_bytes[0]) if on_links(self.problem) else 0.0
+
     @cached_property
     def breakdown(self) -> Breakdown:
         return break_down(self.priced, self.machine)

@@ -9,13 +9,16 @@ import numpy as np
 from pydantic import Field, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
+from tilescope.spec.devices import ShardedLayer
 from tilescope.spec.errors import InputError, suggest
+from tilescope.spec.experts import ExpertsLayer
 from tilescope.spec.field_text import from_text
+from tilescope.spec.layers import Layer
 from tilescope.spec.lengths import parse_lengths
 from tilescope.spec.limits import MAX_BATCH, MAX_LENGTH, MAX_THREADS
 from tilescope.spec.machine import Machine, load_machine
 from tilescope.spec.machine_files import machine_names
-from tilescope.spec.mla import Layer, MlaLayer
+from tilescope.spec.mla import MlaLayer
 from tilescope.spec.problem import Attention, Matmul, Problem, RowOp, Transfer
 from tilescope.spec.schedule import Schedule
 from tilescope.spec.step_fields import Tiles, changed_tiles, flat_tiles, split_field
@@ -28,6 +31,8 @@ PROBLEMS: dict[str, type[Problem | Layer]] = {
     "row": RowOp,
     "transfer": Transfer,
     "mla": MlaLayer,
+    "experts": ExpertsLayer,
+    "devices": ShardedLayer,
 }
 LENGTH_FIELDS = ("q_len", "kv_len", "shared_prefix")
 _TABLE_DEPENDS_ON = ("op", "batch", "kv_len", "q_len", "page_size", "cache", "head_keep", "shared_prefix")
@@ -38,7 +43,7 @@ class Experiment(Value):
     """Files, links, flags and controls all see it as one flat set of fields: see `change` and `flat`."""
 
     problem: Problem | Layer = Field(default_factory=Attention, discriminator="op")
-    schedule: Schedule = Field(default_factory=Schedule)  # in a layer, of its attention
+    schedule: Schedule = Field(default_factory=Schedule)  # in a layer, of its MAIN operations
     tiles: Tiles | None = None  # of a layer's other operations
     machine: Machine | str = knob("cpu", "The machine that is simulated: a name, or a machine file")
     data: DataKind = knob("gaussian", "Random data: plain, with outlier channels, or with large scores")
@@ -144,7 +149,9 @@ _PARTS = ("problem", "schedule", "tiles")
 def fields_for(op: str) -> Mapping[str, FieldInfo]:
     """Every field that an experiment on this operation has, by its flat name."""
     fields = {name: field for name, field in PROBLEMS[op].model_fields.items() if name != "op"}
-    for model, tag in ((Schedule, "attention" if PROBLEMS[op] is Layer else op), (Experiment, op)):
+    kind = PROBLEMS[op]
+    scheduled = kind.OPERATIONS[kind.MAIN[0]] if issubclass(kind, Layer) else op
+    for model, tag in ((Schedule, scheduled), (Experiment, op)):
         for name, field in model.model_fields.items():
             tags: Any = field.json_schema_extra
             if name not in _PARTS and tag in (tags["ops"] or [tag]):

@@ -25,6 +25,7 @@ class MlaLayer(Value):
         "v_in": "transfer", "v_up": "matmul", "v_out": "transfer",
         "o_quant": "row", "o": "matmul", "o_dequant": "row",
     }  # fmt: skip
+    MAIN: ClassVar[tuple[str, ...]] = ("attention",)  # these take the experiment's own schedule
 
     op: Literal["mla"] = "mla"
     batch: int = knob(1, "Sequences", ge=1, le=MAX_BATCH)

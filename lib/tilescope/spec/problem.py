@@ -28,6 +28,14 @@ MATMUL_BITS: dict[str, tuple[int, int]] = {  # of a weight, and of an activation
 }
 
 
+_OWN_FORMATS: dict[str, FloatName] = {"f32": "f32", "f16": "f16"}
+
+
+def working_format(dtype: MatmulFormat) -> FloatName:
+    """Of the results between such matmuls."""
+    return _OWN_FORMATS.get(dtype, "bf16")
+
+
 class Matmul(Value):
     """y [m, n] = x [m, k] . w [n, k] transposed, `batch` times over with other x and w."""
 
@@ -184,6 +192,9 @@ class Transfer(Value):
     inner: int | None = knob(
         None, "transpose: rows [outer, inner] become [inner, outer]; as square as can be if not given", ge=1
     )
+    staged: bool = knob(
+        False, "The copy stays in the shared cache for the next operation, which pays for main memory"
+    )
 
     collective: Collective | None = knob(
         None, "The rows, which are those of the whole tensor, cross the links"
@@ -212,7 +223,7 @@ class Transfer(Value):
             return self.collective not in (None, "broadcast")
         if name in ("devices", "algorithm"):
             return self.collective is not None
-        return self.collective is None or name not in ("kind", "layout", "inner")
+        return self.collective is None or name not in ("kind", "layout", "inner", "staged")
 
     @property
     def row_shares(self) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """The schedules of a layer's operations as flat fields, such as q_up.tile_n.
 
-Attention's is the experiment's own schedule, so its fields need no prefix.
+The experiment's own schedule is that of the layer's MAIN operations, so their fields need no prefix.
 """
 
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.field_text import from_text
-from tilescope.spec.mla import Layer
+from tilescope.spec.layers import Layer
 from tilescope.spec.schedule import Schedule
 
 Tiles = tuple[tuple[str, Schedule], ...]  # by operation, in the layer's order
@@ -28,22 +28,23 @@ def split_field(layer: object, name: str) -> tuple[str, str]:
         )
     if step not in layer.OPERATIONS:
         raise InputError(f"the layer has no operation {step[:60]!r}: {suggest(step, layer.OPERATIONS)}")
-    known = schedule_fields(layer.OPERATIONS[step]) + ["tile"] * (step != "attention")
+    known = schedule_fields(layer.OPERATIONS[step]) + ["tile"] * (layer.OPERATIONS[step] != "attention")
     if field not in known:
         raise InputError(f"{step} has no field {field[:60]!r}: {suggest(field, known)}")
     return step, field
 
 
 def changed_tiles(layer: object, tiles: Tiles | None, given: Mapping[str, Any]) -> Tiles | None:
+    operations: dict[str, str] = getattr(layer, "OPERATIONS", {})
     fields = {step: schedule.model_dump(exclude_none=True) for step, schedule in tiles or ()}
     for name, value in given.items():
         step, field = split_field(layer, name)
         if isinstance(value, str):
             value = from_text(name, Schedule.model_fields["c1" if field == "tile" else field], value)
-        changes = _whole_tile(step, Layer.OPERATIONS[step], value) if field == "tile" else {field: value}
+        changes = _whole_tile(step, operations[step], value) if field == "tile" else {field: value}
         fields.setdefault(step, {}).update(changes)
     built = []
-    for step in filter(fields.__contains__, Layer.OPERATIONS):
+    for step in filter(fields.__contains__, operations):
         try:
             if set_fields := {name: value for name, value in fields[step].items() if value is not None}:
                 built.append((step, Schedule(**set_fields)))

@@ -9,11 +9,13 @@ from cyclopts import Parameter
 
 from tilescope.app.flags import ExperimentFlags, experiment_from
 from tilescope.app.terminal import progress_bar
+from tilescope.plan.expert_load import expert_load
 from tilescope.run.result import Result, run_experiment
 from tilescope.sim.explain import format_us
 from tilescope.spec.experiment_files import save_experiment
 from tilescope.spec.field_text import to_text
-from tilescope.spec.mla import Layer
+from tilescope.spec.layers import Layer
+from tilescope.spec.mla import MlaLayer
 from tilescope.spec.problem import Attention, Problem
 from tilescope.spec.saving import save_text
 
@@ -21,6 +23,7 @@ _LABEL_WIDTH, _LINE_WIDTH = 11, 110
 _ALWAYS_SHOWN = {
     *("batch", "kv_len", "q_len", "heads", "kv_heads", "head_dim", "hidden"),
     *("m", "n", "k", "kind", "rows", "width", "dtype"),
+    *("tokens", "experts", "per_token", "scheme"),
 }
 
 
@@ -88,6 +91,7 @@ def _report(result: Result) -> str:
             f"{format_us(result.predicted_us)} on {simulation.machine.name}. {simulation.error_note}",
         ),
         ("Why", simulation.explanation),
+        ("Experts", _expert_load(result)),
         *(("Warning", f"{warning}.") for warning in result.warnings),
     ]
     report = "\n".join(
@@ -100,8 +104,16 @@ def _report(result: Result) -> str:
     return "\n".join([report, "", *_step_table(result)]) if done.steps else report
 
 
+def _expert_load(result: Result) -> str:
+    step = getattr(result.simulation, "steps", {}).get("gate_up", result.simulation)
+    if not getattr(getattr(step, "problem", None), "expert_rows", None):
+        return ""
+    return expert_load(step.problem, step.schedule.tile_m).sentence
+
+
 def _step_table(result: Result) -> list[str]:
-    layout = "{:10} {:11} {:>18} {:>9} {:>10} {:>10} {:>10}"
+    width = max(11, *map(len, result.execution.steps))
+    layout = f"{{:10}} {{:{width}}} " + "{:>18} {:>9} {:>10} {:>10} {:>10}"
     measured = "Sample" if result.execution.sample else "Measured"
     lines = [layout.format("Stage", "Operation", "Tile", "Error", "Bytes", measured, "Simulated")]
     for step in result.step_summaries():
@@ -109,14 +121,19 @@ def _step_table(result: Result) -> list[str]:
         sizes = [tile[name] for name in ("tile_q", "tile_kv", "tile_m", "tile_k", "tile_n") if name in tile]
         error = "-" if done is None else f"{done.verdict.kernel_error:.2g}" if done.verdict.ok else "WRONG"
         took = format_us(done.timing.median_us) if done else "-"
-        figures = error, f"{step['bytes'] / 1e6:.2f} MB", took, format_us(step["predicted_us"])
+        figures = (
+            error,
+            f"{(step['link_bytes'] or step['bytes']) / 1e6:.2f} MB",
+            took,
+            format_us(step["predicted_us"]),
+        )
         lines.append(layout.format(step["stage"], step["name"], " x ".join(map(str, sizes)), *figures))
     return lines
 
 
 def _describe(problem: Problem | Layer) -> str:
     shown = problem.model_dump(include=_ALWAYS_SHOWN) | problem.model_dump(exclude_defaults=True)
-    if isinstance(attention := problem.attention if isinstance(problem, Layer) else problem, Attention):
+    if isinstance(attention := problem.attention if isinstance(problem, MlaLayer) else problem, Attention):
         for name, lens in (("kv_len", attention.kv_lens), ("q_len", attention.q_lens)):
             if isinstance(shown[name], tuple) and len(lens) > 8:
                 shown[name] = f"{lens.min()}..{lens.max()}"

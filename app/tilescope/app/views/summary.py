@@ -13,6 +13,7 @@ from tilescope.spec.schedule import Schedule
 BOUND_WORDS = {
     "launch": "Launch cost", "prepare": "Preparation", "padding": "Padding", "stalls": "Stalls",
     "fill": "Pipeline fill", "idle": "Idle cores", "merge": "Merging splits", "arithmetic": "Arithmetic",
+    "link": "The links",
     "main memory": "Memory bandwidth", "shared cache": "Cache bandwidth",
 }  # fmt: skip
 

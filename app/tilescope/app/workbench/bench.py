@@ -7,6 +7,7 @@ from tilescope.app.blocks import Block, box, button, choice, columns, text, uplo
 from tilescope.app.handover import open_address
 from tilescope.app.jobs import Job, shared_workers
 from tilescope.app.live import LivePage
+from tilescope.app.measuring import await_cpu
 from tilescope.app.scene import Desk, Part, Scene
 from tilescope.app.views.accuracy import accuracy
 from tilescope.app.views.cache_modes import cache_modes_view
@@ -30,6 +31,7 @@ from tilescope.plan.tile_map import Place
 from tilescope.run.execution import Execution, execute
 from tilescope.run.hub import hub_model
 from tilescope.run.result import simulate_experiment
+from tilescope.sim import get_machine
 from tilescope.sim.links import on_links
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment_files import MAX_EXPERIMENT_BYTES, to_link
@@ -79,11 +81,10 @@ class Workbench(LivePage):
         self._pinned: Scene | None = None
         self._pinned_run: Execution | None = None
         self._hub_name = ""
+        self._measuring: Block | None = None  # stands in for the result while this CPU is measured
         self.top = self.panel(self._draw_top)
         self.view = self.panel(self._draw_view)
-        self.controls = self.panel(
-            lambda: Sidebar(self.editor, self.scene, self._fetch_model).blocks(), "controls"
-        )
+        self.controls = self.panel(self._draw_controls, "controls")
         self.toolbar = self.panel(self._draw_toolbar, "toolbar", shows_progress=True)
         if link:
             self.desk.select(Place())
@@ -97,6 +98,7 @@ class Workbench(LivePage):
 
     def draw(self) -> None:
         self.attempt(self._take_hub_model)
+        self._measuring = await_cpu(self.jobs, self.editor.experiment)
         super().draw()
 
     def close(self) -> None:
@@ -121,6 +123,8 @@ class Workbench(LivePage):
         return views[key][1], tabs
 
     def _draw_top(self) -> list[Block | None]:
+        if self._measuring:
+            return [self.message_block(), box("summary", self._measuring, key="result", state="running")]
         scene, pinned = self.scene, self._pinned
         result = summary(scene)
         if pinned and pinned.experiment == scene.experiment:
@@ -136,18 +140,27 @@ class Workbench(LivePage):
         return [self.message_block(), result, self._views()[1]]
 
     def _draw_view(self) -> list[Block | None]:
+        if self._measuring:
+            return []
         view, tabs = self._views()
         return [box("stack", *view(self.scene), key=f"view_{tabs.fields['value']}", opensView=True)]
+
+    def _draw_controls(self) -> list[Block | None]:
+        scene = self.scene
+        if self._measuring:  # the controls show no time, so nominal rates will do
+            scene = Scene(scene.experiment, self.desk)
+            scene.machine = get_machine("cpu", scene.experiment.threads, measure=False)
+        return Sidebar(self.editor, scene, self._fetch_model).blocks()
 
     def _draw_toolbar(self) -> list[Block | None]:
         editor = self.editor
         examples = {"": "Examples…"} | {name: name for name in EXAMPLES}
+        hint = "Keep this experiment beside the next"
+        pin = button("pin", "Pin to compare", lambda: self._pin(self.scene), hint)
         return [
             self.progress_block(),
             choice("example", "", examples, "", self._open_example, hint="Start from an example"),
-            button(
-                "pin", "Pin to compare", lambda: self._pin(self.scene), "Keep this experiment beside the next"
-            ),
+            None if self._measuring else pin,
             upload(
                 "open",
                 "Open…",

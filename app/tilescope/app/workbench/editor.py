@@ -7,6 +7,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tilescope.app.panel import Download, Upload
 from tilescope.app.workbench.examples import example
 from tilescope.run.request import make_experiment, model_fields
 from tilescope.run.tensor_files import open_tensors
+from tilescope.spec.devices import SCHEMES_WITH
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import LENGTH_FIELDS, Experiment, fields_for
 from tilescope.spec.experiment_files import from_link, from_toml, to_toml
@@ -52,14 +54,18 @@ def has_meaning(name: str, values: Mapping[str, Any]) -> bool:
         rules |= dict.fromkeys(("group", "symmetric"), stored.startswith("w")) | {
             "static": stored.endswith("a8")
         }
+        rules["m"] = values.get("expert_rows") is None
+    if values["op"] == "devices":
+        rules["chunks"] = values.get("scheme") in SCHEMES_WITH["chunks"]
     return bool(rules.get(name, True))
 
 
 def parts_of(model: Model, op: str) -> dict[str, dict[str, Any]]:
     """The fields of each of a model's parts that is this operation, by the part's name."""
     names = {"attention": [kind.name for kind in model.kinds], "matmul": list(model.matmuls)}.get(op, [])
-    if op == "mla" and any(kind.mla for kind in model.kinds):
-        names = ["mla"]
+    if op in ("mla", "experts", "devices"):
+        with suppress(InputError):  # it has no such layer
+            return {op: model_fields(model, op)}
     return {name: model_fields(model, name) for name in names}
 
 
@@ -111,7 +117,7 @@ class Editor:
         declared = fields_for(values["op"])
         idle = {
             name: declared[name].default
-            for name in before.problem.model_fields_set & declared.keys() - {"page_size"}
+            for name in before.problem.model_fields_set & declared.keys() - {"page_size", "m"}
             if not has_meaning(name, values)
         }
         redrawn = self.spelled if {"batch", "seed"} & fields.keys() else {}

@@ -63,6 +63,42 @@ EXAMPLES: dict[str, dict[str, Any]] = {
         "machine": "a100",
     },
     "An RMS norm": {"op": "row", "rows": 256, "width": 4096},
+    "Skewed experts on an H100": {
+        "model": "qwen3-30b-a3b",
+        "layer": "experts",
+        "tokens": 256,
+        "skew": 0.5,
+        "machine": "h100",
+    },
+    "DeepSeek-V3's experts on 8 devices": {
+        "model": "deepseek-v3",
+        "layer": "experts",
+        "tokens": 512,
+        "devices": 8,
+        "machine": "h200",
+    },
+    "A tensor-parallel Llama block": {
+        "model": "llama-3.1-8b",
+        "layer": "devices",
+        "tokens": 2048,
+        "machine": "a100",
+    },
+    "A matmul beside its all-reduce": {
+        "op": "devices",
+        "scheme": "matmul_all_reduce",
+        "tokens": 8192,
+        "hidden": 16384,
+        "inner": 8192,
+        "chunks": 4,
+        "machine": "h100",
+    },
+    "Ring attention": {
+        "model": "llama-3.1-8b",
+        "layer": "devices",
+        "scheme": "ring",
+        "tokens": 16384,
+        "machine": "h100",
+    },
     **PRESETS,
 }
 

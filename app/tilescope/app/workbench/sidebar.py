@@ -11,16 +11,55 @@ from tilescope.app.views.picker import part_choice
 from tilescope.app.workbench.editor import Editor, has_meaning
 from tilescope.plan.defaults import available_threads
 from tilescope.run.tensor_files import MAX_TENSOR_BYTES
+from tilescope.spec.devices import ShardedLayer
 from tilescope.spec.experiment import Experiment, fields_for
+from tilescope.spec.experts import ExpertsLayer
 from tilescope.spec.machine import Machine
 from tilescope.spec.machine_files import machine_names
 from tilescope.spec.models.sources import MAX_CONFIG_BYTES
-from tilescope.spec.problem import RowOp
+from tilescope.spec.problem import RowOp, Transfer
 from tilescope.spec.schedule import AttentionOrder, MatmulOrder, Schedule
 
-OPERATIONS = {"attention": "Attention", "matmul": "Matmul", "mla": "MLA layer"}
-WORKLOAD = ("batch", "kv_len", "q_len", "m", "n", "k", "kind", "rows", "width")
-STORAGE = ("page_size", "dtype", "group", "cache", "layout", "scaling", "offset", "rope_dtype")
+OPERATIONS = {
+    "attention": "Attention",
+    "matmul": "Matmul",
+    "mla": "MLA layer",
+    "experts": "Experts",
+    "devices": "Devices",
+}
+WORKLOAD = (
+    "batch",
+    "kv_len",
+    "q_len",
+    "m",
+    "n",
+    "k",
+    "kind",
+    "rows",
+    "width",
+    "scheme",
+    "tokens",
+    "experts",
+    "per_token",
+    "skew",
+    "capacity",
+    "collective",
+    "devices",
+    "chunks",
+    "gatherers",
+)
+STORAGE = (
+    "page_size",
+    "dtype",
+    "group",
+    "cache",
+    "layout",
+    "scaling",
+    "offset",
+    "rope_dtype",
+    "link_dtype",
+    "algorithm",
+)
 _LAYER_STORAGE = ("page_size", "cache_dtype", "cache", "layout", "scaling", "offset", "rope_apart")
 _TILES = (
     "tile_q",
@@ -38,7 +77,7 @@ _TILES = (
 )
 SHAPE = (
     *("heads", "kv_heads", "head_dim", "v_dim", "latent_dim"),
-    *("hidden", "q_lora_rank", "kv_lora_rank", "nope_dim", "rope_dim", "v_head_dim"),
+    *("hidden", "q_lora_rank", "kv_lora_rank", "nope_dim", "rope_dim", "v_head_dim", "inner", "shared_inner"),
 )
 _DATA = ("data", "seed", "block_table", "threads", "axes")
 _OWN_MACHINE = "own"
@@ -55,7 +94,7 @@ class Sidebar:
 
     def blocks(self) -> list[Block | None]:
         editor, op, part = self._editor, self._op, self._part
-        switch = choice("op", "Operation", OPERATIONS, op, editor.switch_op, style="segments")
+        switch = choice("op", "Operation", OPERATIONS, op, editor.switch_op)
         tiles_set = [
             name for name in self._left if name in Schedule.model_fields and self._value(name) is not None
         ]
@@ -95,7 +134,7 @@ class Sidebar:
             return name in _DATA
         if self._experiment.tensors and name in self._editor.fixed:
             return False
-        if isinstance(problem, RowOp):
+        if isinstance(problem, RowOp | Transfer | ExpertsLayer | ShardedLayer):
             return problem.uses(name)
         is_set = getattr(problem, name) != self._fields[name].default
         return (is_set or problem.applies(name, self._op, kind)) and has_meaning(name, dict(problem))
@@ -137,6 +176,8 @@ class Sidebar:
             return float(f"{problem.softmax_scale:.4g}")
         if name in ("cache_dtype", "v_dim"):
             return problem.dtype if name == "cache_dtype" else problem.head_dim
+        if name == "link_dtype":
+            return getattr(problem, "working", None)
         return {"threads": available_threads(), "block_table": "shuffled", "group": "a row"}.get(name)
 
     def _model(self) -> list[Block | None]:

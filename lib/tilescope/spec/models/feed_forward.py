@@ -59,8 +59,23 @@ def _read_experts(keys: Keys, inner: int | None, types: list[str]) -> Experts | 
         return None
     idle = _size(keys, "zero_expert_num") or 0
     return Experts(
-        count=count, per_token=per_token, intermediate_size=size, shared_size=shared, idle=idle, layers=layers
-    )
+        count=count, per_token=per_token, intermediate_size=size, shared_size=shared, idle=idle,
+        layers=layers, **_read_router(keys),
+    )  # fmt: skip
+
+
+def _read_router(keys: Keys) -> dict[str, Any]:
+    scoring, factor = str(keys.raw("scoring_func") or "softmax"), keys.raw("routed_scaling_factor")
+    router = {
+        "scoring": scoring,
+        "normalise": keys.raw("norm_topk_prob") not in (False, 0),
+        "gate_scale": keys.number("routed_scaling_factor") if factor else 1.0,
+    }
+    groups = _size(keys, "n_group") or 1
+    if groups > 1 and keys.raw("topk_method") != "greedy":
+        best = 2 if scoring == "sigmoid" else 1  # as in DeepSeek-V3, and in V2
+        router |= {"groups": groups, "top_groups": _size(keys, "topk_group"), "group_best": best}
+    return router
 
 
 def _expert_layers(keys: Keys, types: list[str]) -> list[int]:

@@ -18,6 +18,14 @@ class Experts(Value):
     idle: int = knob(0, "Further choices of the router, which pass a token on unchanged", ge=0)
     layers: tuple[int, ...] = knob((), "Indices of the layers that have experts")
 
+    # As in spec.experts.Router, which checks them when they are used.
+    scoring: str = knob("softmax", "How logits become scores")
+    groups: int = knob(1, "Equal groups of neighbouring experts")
+    top_groups: int | None = knob(None, "Groups from which a token may choose")
+    group_best: int = knob(1, "A group scores the sum of this many of its best experts")
+    normalise: bool = knob(True, "A token's gates are divided by their sum")
+    gate_scale: float = knob(1.0, "The gates are then multiplied by this")
+
 
 class Model(Value):
     name: str = knob(..., "A preset, file or Hub name")

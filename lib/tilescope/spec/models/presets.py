@@ -64,7 +64,7 @@ MODEL_PRESETS: dict[str, dict[str, Any]] = {
     "qwen3-8b": _decoder("qwen3", 36, 4096, 32, 8, **_QWEN3, intermediate_size=12288),
     "qwen3-30b-a3b": _decoder(
         "qwen3_moe", 48, 2048, 32, 4, **_QWEN3, num_experts=128, num_experts_per_tok=8,
-        moe_intermediate_size=768,
+        moe_intermediate_size=768, norm_topk_prob=True,
     ),
     "qwen3-next-80b": _decoder(
         "qwen3_next", 48, 2048, 16, 2, head_dim=256, full_attention_interval=4, num_experts=512,

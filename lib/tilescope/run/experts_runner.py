@@ -1,0 +1,135 @@
+"""A block of experts on a user's own weights."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tilescope.kernels.arrays import Array, contiguous, is_float, numbers
+from tilescope.kernels.routing import entering_tokens
+from tilescope.kernels.rows import cast
+from tilescope.kernels.weights import PackedWeights, quantize
+from tilescope.layers import experts
+from tilescope.layers.from_model import experts_fields
+from tilescope.layers.llama import weight_matmul
+from tilescope.layers.program import Program
+from tilescope.run.steps import Tensors, run_step
+from tilescope.spec.errors import InputError, suggest
+from tilescope.spec.experts import ExpertsLayer
+from tilescope.spec.formats import FORMATS
+from tilescope.spec.models import Model, load_model
+from tilescope.spec.problem import MatmulFormat
+from tilescope.spec.schedule import Schedule
+
+_FAMILIES = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "mixtral", "qwen3_moe")
+_BIAS = "gate.e_score_correction_bias"
+
+
+def stored_weights(weights: Array, dtype: MatmulFormat) -> Array | PackedWeights:
+    if not dtype.startswith("w"):
+        return contiguous(weights, FORMATS[dtype].storage)
+    problem = weight_matmul(1, 1, 1, dtype)
+    return quantize(weights, problem.weight_bits, problem.group)
+
+
+class ExpertsRunner:
+    """`weights` are named as in the state_dict of Hugging Face's DeepseekV3MoE or MixtralSparseMoeBlock.
+
+    `schedule` is for the two grouped matmuls. The tokens and the skew in `layer` are not used.
+    """
+
+    def __init__(
+        self, layer: ExpertsLayer, weights: Mapping[str, Any], schedule: Schedule | None = None
+    ) -> None:
+        if not isinstance(layer, ExpertsLayer) or layer.devices > 1:
+            raise InputError("layer must be an ExpertsLayer on one device; or use ExpertsRunner.from_model")
+        if not isinstance(schedule, Schedule | None):
+            raise InputError(f"schedule is a {type(schedule).__name__}; give a Schedule")
+        self._layer, self._schedule, given = layer, schedule, _checked(layer, weights)
+        matrices = {"w_gate_up": given["experts.gate_up_proj"], "w_down": given["experts.down_proj"]}
+        if layer.shared_inner:
+            gate, up, down = (given[f"shared_experts.{name}_proj.weight"] for name in ("gate", "up", "down"))
+            matrices |= {"w_shared_up": np.vstack([gate, up]), "w_shared_down": down}
+        self._weights: Tensors = {name: stored_weights(one, layer.dtype) for name, one in matrices.items()}
+        # Routers stay as they were given, since rounding them would change which experts are chosen.
+        for name, source in (("w_router", "gate.weight"), ("bias", _BIAS), ("w_depth_score", "depth.weight")):
+            if source in given:
+                self._weights[name] = contiguous(given[source])
+
+    @classmethod
+    def from_model(
+        cls, model: str | Model, weights: Mapping[str, Any], schedule: Schedule | None = None, **fields: Any
+    ) -> "ExpertsRunner":
+        """Sizes and routing come from the model. `fields` set any others of ExpertsLayer, such as dtype."""
+        model = model if isinstance(model, Model) else load_model(model)
+        layer = ExpertsLayer(**experts_fields(model) | fields)
+        if model.family not in _FAMILIES:
+            raise InputError(
+                f"{model.name}'s experts may compute something else than those of {', '.join(_FAMILIES)}; "
+                "describe them with an ExpertsLayer"
+            )
+        return cls(layer, weights, schedule)
+
+    def __call__(self, x: Any, threads: int | None = None) -> Array:
+        """x [tokens, hidden] -> float32 of that shape."""
+        layer, x = self._layer, numbers("x", x)
+        if x.ndim != 2 or x.shape[1] != layer.hidden or not len(x) or not is_float(x):
+            raise InputError(
+                f"x is {x.dtype} of shape {x.shape}, but must be floats [tokens, {layer.hidden}]"
+            )
+        tensors = self._weights | {"x": cast(x, dtype="f32")}
+        if not np.isfinite(tensors["x"]).all():
+            raise InputError("x holds NaN or infinity, which cannot be routed")
+        program, source, tokens = Program(layer, 0), "x", len(x)
+
+        def run_added() -> None:
+            """Each stretch of steps gives the sizes of the next."""
+            for name, step in program.steps.items():
+                if name not in tensors:
+                    tiled = self._schedule is not None and name in layer.MAIN
+                    run_step(
+                        replace(step, schedule=self._schedule or Schedule()) if tiled else step,
+                        tensors,
+                        threads,
+                    )
+
+        if layer.has_depths:
+            experts.add_depth_score(program, layer, tokens)
+            run_added()
+            tokens = len(entering_tokens(tensors["depth_score"][:, 0], layer.capacity, layer.threshold))
+            source = experts.add_depth_select(program, layer, tokens)
+        if tokens:
+            experts.add_router(program, layer, source, tokens)
+            run_added()
+            experts.add_experts(program, layer, source, tokens, tensors["route.rows"][None])
+        if layer.has_depths:
+            experts.add_depth_sum(program, layer)
+        run_added()
+        return np.asarray(tensors[list(program.steps)[-1]])
+
+
+def _checked(layer: ExpertsLayer, named: Mapping[str, Any]) -> dict[str, Array]:
+    if not isinstance(named, Mapping):
+        raise InputError(f"weights is a {type(named).__name__}; give a dict of arrays, such as a state_dict")
+    given = {str(name): numbers(name, array) for name, array in named.items()}
+    count, hidden, shared = layer.experts, layer.hidden, layer.shared_inner
+    shapes: dict[str, tuple[int, ...]] = {
+        "gate.weight": (count, hidden),
+        "experts.gate_up_proj": (count, 2 * layer.inner, hidden),
+        "experts.down_proj": (count, hidden, layer.inner),
+    }
+    if _BIAS in given:
+        shapes[_BIAS] = (count,)
+    if layer.has_depths:
+        shapes["depth.weight"] = (1, hidden)
+    if shared:
+        shapes |= {f"shared_experts.{name}_proj.weight": (shared, hidden) for name in ("gate", "up")}
+        shapes["shared_experts.down_proj.weight"] = (hidden, shared)
+    if unknown := given.keys() - shapes.keys():
+        raise InputError(f"this layer has no weight {min(unknown)!r}: {suggest(min(unknown), shapes)}")
+    for name, shape in shapes.items():
+        if name not in given or given[name].shape != shape or not is_float(given[name]):
+            found = f"is {given[name].dtype} of shape {given[name].shape}" if name in given else "is missing"
+            raise InputError(f"{name} {found}; this layer needs floats of shape {shape}")
+    return given
