@@ -10,6 +10,7 @@ import pytest
 from pages import Visit
 from tilescope.app.jobs import shared_workers
 from tilescope.app.workbench.examples import EXAMPLES, example
+from tilescope.sim import cpu, machines
 from tilescope.spec.experiment import fields_for
 from tilescope.spec.experiment_files import from_link, from_toml
 
@@ -272,3 +273,15 @@ def test_one_visitors_slow_run_does_not_hold_up_another(visit):
     quick = visit("v=1&seed=5")
     assert quick.find("result")["state"] == "correct" and slow.bench.jobs.running
     assert quick.find("measured")["note"].endswith("beside another run")
+
+
+def test_a_new_number_of_threads_is_measured_by_a_worker(visit, tmp_path, monkeypatch):
+    page = visit()
+    monkeypatch.setattr(machines, "_remembered_at", lambda isa, threads: tmp_path / f"{threads}.toml")
+    monkeypatch.setattr(cpu, "is_busy", lambda: pytest.fail("the server measured the CPU itself"))
+    page.use("threads", "1", wait=False)
+    page.use("tile_kv", "64", wait=False)
+    assert "on 1 thread" in page.words("measuring") and page.find("busy") and not page.find("failure")
+    page.finish()
+    assert page.find("result")["state"] == "correct" and page.experiment.schedule.tile_kv == 64
+    assert page.bench.scene.machine.cores == 1 and page.bench.scene.machine.accuracy

@@ -5,7 +5,7 @@ has the core. A few calls on all threads then show what the cores lose by runnin
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -26,20 +26,25 @@ _MOST_STREAMED_MIB = 512
 _WIDTH = 2048
 
 
-def measure_cpu(threads: int, thorough: bool = False) -> Machine:
+def measure_cpu(
+    threads: int, thorough: bool = False, progress: Callable[[str, float], None] = lambda stage, share: None
+) -> Machine:
     """Takes a few seconds, or about a minute if `thorough`."""
     busy = is_busy()
     count, checks, largest = (120, 40, 3e8) if thorough else (12, 6, 6e7)
+    progress("Measuring one core", 0.0)
     fitted = time_on_cpu(*draw_probes(count, largest, seed=1), 1, clock=time.thread_time)
     checked = time_on_cpu(*draw_probes(checks, largest, seed=2), 1, clock=time.thread_time)
     core = _with_memory(_with_clock(nominal_cpu(isa(), 1), fitted))
     families, check_families, accuracy = fitted.predict(core).family, checked.predict(core).family, {}
-    for family in core.kernels:
+    for index, family in enumerate(core.kernels):
+        progress("Fitting the simulator to it", 0.4 + 0.4 * index / len(core.kernels))
         core = fit_kernel(fitted.take(families == family), core, family, FITTED if thorough else _MAIN)
         mine = checked.take(check_families == family)
         error = round(percentage_error(mine.predict(core).predicted_us, mine.measured_us), 1)
         accuracy[family] = Accuracy(error=error, rows=len(mine), source="this CPU, on one thread")
     core = core.replace(accuracy=accuracy)
+    progress("Measuring the threads together", 0.8)
     machine = _with_threads(core, threads) if threads > 1 else core
     return machine.replace(sources=machine.sources | {"clock_mhz": WHILE_BUSY}) if busy else machine
 

@@ -33,17 +33,25 @@ def get_machine(machine: MachineLike = "cpu", threads: int | None = None, measur
     threads = thread_count(threads)
     if not measure:
         return nominal_cpu(isa(), threads)
+    if known := known_cpu(threads):
+        return known
+    from tilescope.sim.cpu import measure_cpu  # which uses the simulator, and so this module
+
+    remember_cpu(measured := measure_cpu(threads))
+    return measured
+
+
+def known_cpu(threads: int) -> Machine | None:
+    """This CPU at that number of threads, if it need not be measured first."""
+    from tilescope.kernels.native import isa
+
     path = _remembered_at(isa(), threads)
     if path not in _measured:
         with suppress(InputError):  # not measured yet, or the file is damaged
             remembered = load_machine(path)
             if remembered.sources.get("clock_mhz") != WHILE_BUSY or is_busy():
                 _measured[path] = remembered
-    if path not in _measured:
-        from tilescope.sim.cpu import measure_cpu  # which uses the simulator, and so this module
-
-        remember_cpu(measure_cpu(threads))
-    return _measured[path]
+    return _measured.get(path)
 
 
 def remember_cpu(machine: Machine) -> None:

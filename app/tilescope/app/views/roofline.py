@@ -1,11 +1,13 @@
 """The roofline, and a sweep of any one control."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from tilescope.app.blocks import Block, button, card, cell, columns, entry, placeholder, plot, table, text
 from tilescope.app.controls import label_of
 from tilescope.app.figures import roofline_figure, sweep_figure
+from tilescope.app.measuring import await_cpu
 from tilescope.app.scene import Part, Scene
 from tilescope.app.views.picker import part_picker
 from tilescope.app.wording import bytes_text, error_text, machine_text, share_text, time_text
@@ -57,6 +59,10 @@ def _sweep_cards(scene: Scene) -> tuple[Block, Block | None]:
         values = _typed_values(scene, field, typed) if typed.strip() else _usual_values(scene, field)
     except InputError as error:
         return card("Sweep", "", placeholder(str(error), _HEIGHT, "bad"), tools=tools), None
+    for value in values if field in ("threads", "machine") else ():
+        with suppress(InputError):  # the sweep notes it beside the value
+            if waiting := await_cpu(desk.jobs, experiment.change(**{field: value})):
+                return card("Sweep", "", waiting, tools=tools), None
     points, wanted = sweep(experiment, field, values), (experiment, field, values)
     job = (
         desk.jobs.ask(sweep, *wanted, measure=True) if desk.options.get("measured_sweep") == wanted else None
