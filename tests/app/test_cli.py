@@ -38,6 +38,11 @@ def test_real_models_run_in_full_on_the_vector_path(run, reference_data, config,
     assert found["measured_us"] > 0 and found["predicted_us"] > 0
 
 
+def test_a_context_is_written_as_a_length_is(capsys):
+    assert main(["model", "llama-3.1-8b", "--context", "128k", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["kv_bytes"] == 131072 * 131072
+
+
 def test_flags_override_the_model_which_overrides_the_file(run):
     run("--batch 2 --window 5 --heads 4 --save a.toml")
     problem = run("a.toml --model llama-3.1-8b --kv-heads 4")["problem"]
@@ -102,6 +107,10 @@ def test_text_labels_each_time(capsys):
         ("run --machine h100 --kv-len 9000 --tile-kv 8192", "nearest tile that fits"),
         ("run --model llama-3.1-8b --layer donw", "did you mean 'down'"),
         ("run --layer full", "give a model"),
+        ("run llama-3.1-8b", "give it as --model"),
+        ("run config.json", "give it as --model"),
+        ("model gpt2 --context 1.5", "not a whole number"),
+        ("frob", "'frob' is not a command"),
         ("run missing.toml", "cannot read missing.toml"),
         ("run --tensors missing.npz", "cannot read missing.npz"),
         ("run --save no/such/folder.toml", "cannot write"),

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from cyclopts import App, CycloptsError
 
 from tilescope.app.commands.serve import serve
-from tilescope.spec.errors import InputError
+from tilescope.spec.errors import InputError, suggest
 
 _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
@@ -43,8 +43,12 @@ _register("generate", "Run a real model on the kernels.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if arguments is None else list(arguments)
     try:
-        status = app(sys.argv[1:] if arguments is None else list(arguments))
+        if words and not words[0].startswith("-") and words[0] not in app:
+            commands = [name for name in app if not name.startswith("-")]
+            raise InputError(f"{words[0]!r} is not a command: {suggest(words[0], commands)}")
+        status = app(words)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `tilescope ... | head`; Python would flush, and fail, again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -15,6 +15,7 @@ from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.experiment import PROBLEMS, Experiment
 from tilescope.spec.field_text import to_text
 from tilescope.spec.machine_files import machine_names
+from tilescope.spec.models import MODEL_PRESETS
 from tilescope.spec.saving import save_text
 from tilescope.spec.schedule import Schedule
 
@@ -72,6 +73,8 @@ def from_toml(content: str | bytes, folder: Path | None = None) -> Experiment:
 
 def load_experiment(path: str | os.PathLike[str]) -> Experiment:
     source = Path(path).expanduser()
+    if source.suffix.lower() == ".json" or (str(path) in MODEL_PRESETS and not source.exists()):
+        raise InputError(f"{path} is not an experiment's TOML file; if it is a model, give it as --model")
     try:
         with source.open("rb") as file:
             return from_toml(file.read(MAX_EXPERIMENT_BYTES + 1), source.parent)

@@ -32,7 +32,7 @@ def read_machine(name_or_path: str | os.PathLike[str]) -> Machine:
         return _read(Path(given).expanduser())
     if name.endswith(".toml") or os.sep in given:
         raise InputError(f"there is no machine file {given}")
-    raise InputError(f"unknown machine {given!r}: {suggest(given, machine_names())}, or give a TOML file")
+    raise InputError(f"unknown machine {given!r}, and no such TOML file: {suggest(given, machine_names())}")
 
 
 @cache

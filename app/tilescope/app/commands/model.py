@@ -4,12 +4,13 @@ import json as json_format
 from itertools import pairwise
 from typing import Any
 
+from tilescope.spec.lengths import parse_integer
 from tilescope.spec.models import LayerKind, Model, load_model
 
 DEFAULT_CONTEXT = 8192
 
 
-def model(model: str, /, *, context: int = DEFAULT_CONTEXT, json: bool = False) -> None:
+def model(model: str, /, *, context: str = str(DEFAULT_CONTEXT), json: bool = False) -> None:
     """Show a model's kinds of attention layer and the size of its KV cache.
 
     Parameters
@@ -17,12 +18,12 @@ def model(model: str, /, *, context: int = DEFAULT_CONTEXT, json: bool = False) 
     model
         A preset (such as deepseek-v3 or llama-3.1-8b), a config.json, its folder, or a Hub name.
     context
-        Tokens in the one sequence whose cache is sized.
+        Tokens in the one sequence whose cache is sized, such as 4096 or 128k.
     json
         Print JSON.
     """
-    found = load_model(model)
-    print(json_format.dumps(_summary(found, context), indent=2) if json else _report(found, context))
+    found, tokens = load_model(model), parse_integer("context", context)
+    print(json_format.dumps(_summary(found, tokens), indent=2) if json else _report(found, tokens))
 
 
 def _summary(model: Model, context: int) -> dict[str, Any]:
