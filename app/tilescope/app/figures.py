@@ -24,22 +24,21 @@ def roofline_figure(roofline: Roofline, times_us: Mapping[str, float]) -> go.Fig
     """`times_us` has a "simulated" time, and perhaps a "measured" one."""
     here = max(roofline.intensity, 1e-3)
     reach = np.array([min(here, roofline.ridge) / 10, roofline.ridge, max(here, roofline.ridge) * 10])
-    limits, speeds = (
-        np.minimum(reach * roofline.memory_gbs, roofline.peak_gflops),
-        map(roofline.gflops, times_us.values()),
-    )
+    giga, unit = (1e3, "TFLOP/s") if roofline.peak_gflops >= 1e4 else (1, "GFLOP/s")
+    limits = np.minimum(reach * roofline.memory_gbs, roofline.peak_gflops) / giga
+    speeds = {name: roofline.gflops(time) / giga for name, time in times_us.items()}
     figure = _figure(
         _log_axis("Arithmetic intensity (FLOP per byte)", reach),
-        _log_axis("Speed (GFLOP/s)", [*limits, *speeds, 1.1 * limits[-1]]),
+        _log_axis(f"Speed ({unit})", [*limits, *speeds.values(), 1.1 * limits[-1]]),
     )
     figure.add_scatter(
         x=reach.tolist(), y=limits.tolist(), mode="lines", name="limit", line={"color": colour("overhead")},
-        hovertemplate=f"{roofline.memory_gbs:,.0f} GB/s, up to {roofline.peak_gflops:,.0f} GFLOP/s",
+        hovertemplate=f"{roofline.memory_gbs:,.0f} GB/s, up to {limits[-1]:,.0f} {unit}",
     )  # fmt: skip
-    for name, time in times_us.items():
+    for name, speed in speeds.items():
         figure.add_scatter(
-            x=[here], y=[roofline.gflops(time)], mode="markers", name=name, marker=_MARKERS[name],
-            hovertemplate="%{y:,.4~r} GFLOP/s at %{x:.3~r} FLOP per byte",
+            x=[here], y=[speed], mode="markers", name=name, marker=_MARKERS[name],
+            hovertemplate="%{y:,.4~r} " + unit + " at %{x:.3~r} FLOP per byte",
         )  # fmt: skip
     return figure
 

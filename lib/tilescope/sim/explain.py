@@ -119,7 +119,8 @@ def explain(breakdown: Breakdown, changes: list[Change]) -> str:
     advice = f"no single change to the schedule saves {WORTH_SAYING:.0%}"
     if changes and (best := changes[0]).saving >= WORTH_SAYING:
         change = format_fields({best.field: best.value})
-        advice = f"{change} helps most, saving {best.saving:.0%} (to {format_us(best.predicted_us)})"
+        times = f"from {format_us(sum(parts.values()))} to {format_us(best.predicted_us)}"
+        advice = f"{change} helps most, saving {best.saving:.0%} ({times})"
     return f"Bound by {cause} ({detail}); {advice}."
 
 
