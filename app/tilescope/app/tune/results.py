@@ -6,7 +6,19 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from tilescope.app.blocks import Block, Handler,, box, button, card, cell, columns, placeholder, plot, table, text
+from tilescope.app.blocks import (
+    Block,
+    Handler,
+    box,
+    button,
+    card,
+    cell,
+    columns,
+    placeholder,
+    plot,
+    table,
+    text,
+)
 from tilescope.app.panel import Download
 from tilescope.app.scene import Desk
 from tilescope.app.tune import figures, tables
@@ -60,7 +72,9 @@ class Results:
         chosen = found.opens.index(self.picked) if self.picked in found.opens else None
         on = sorting or (partial(self._pick, found.opens) if found.opens else None)
         key = found.title.lower().replace(" ", "_")
-        return table(key, found.headings, rows, align=found.align, chosen=chosen, on=on, sortable=bool(sorting))
+        return table(
+            key, found.headings, rows, align=found.align, chosen=chosen, on=on, sortable=bool(sorting)
+        )
 
     def _card(self, found: tables.Table) -> Block:
         return card(found.title, found.caption, self._table(found))
