@@ -51,6 +51,7 @@ CASES = [(family, {}) for family in BARE.split()] + [
     ("zamba2", {"layers_block_type": ["mamba", "mamba", "hybrid"] * 4 + ["mamba"]}),
     ("mimo_v2_flash", {"layer_types": TYPES, "sliding_window": 128}),
     ("deepseek_v3", {"rope_parameters": YARN, "q_lora_rank": None, "num_key_value_heads": 32}),
+    ("axk2", {}),
     ("gpt_bigcode", {}),
     ("gpt_bigcode", {"multi_query": False, "n_head": 32}),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
@@ -100,7 +101,8 @@ def assert_same(model, config, modules):
         if kind.mla:
             assert shapes["kv_down"] == weights["kv_a_proj_with_mqa"]
             assert shapes["kv_up"] == weights["kv_b_proj"]
-            assert shapes.get("q_up", shapes.get("q")) == weights.get("q_b_proj", weights.get("q_proj"))
+            query = next(weights[name] for name in ("q_b_proj", "q_gate_proj", "q_proj") if name in weights)
+            assert shapes.get("q_up", shapes.get("q")) == query
         else:
             assert kind.head_dim == getattr(module, "head_dim", getattr(module, "head_size", None))
             inputs = ("q_proj", "k_proj", "v_proj", "gate_proj", "qkv_proj", "query_key_value", "c_attn")

@@ -23,7 +23,7 @@ def read_kinds(
     groups: dict[tuple[tuple[str, Any], ...], list[int]] = {}
     for index, table in overrides.items():
         own, mask = keys.over(table), masks[index]
-        fields = _read_latent(own) or _read_heads(own, family, mask)
+        fields = _read_latent(own, family) or _read_heads(own, family, mask)
         fields |= _read_mask(own, mask, indexing[index])
         fields |= _read_scores(own, family, mask, index, fields)
         groups.setdefault(tuple(fields.items()), []).append(index)
@@ -91,7 +91,7 @@ def _kv_heads(keys: Keys, heads: int) -> int:
     return kv_heads
 
 
-def _read_latent(keys: Keys) -> Fields | None:
+def _read_latent(keys: Keys, family: Family) -> Fields | None:
     if not keys.flag("use_mla", True):
         keys.asked.update(_MLA_KEYS)
         return None
@@ -106,8 +106,11 @@ def _read_latent(keys: Keys) -> Fields | None:
     v_dim = keys.whole("v_head_dim", highest=MAX_WIDTH) or nope
     q_rank = keys.whole("q_lora_rank", lowest=0) or None
 
-    queries = heads * (nope + rope)
-    matmuls = [("q_down", q_rank, hidden), ("q_up", queries, q_rank)] if q_rank else [("q", queries, hidden)]
+    queries = heads * (nope + rope + v_dim * family.gated_query)
+    if q_rank:
+        matmuls = [("q_down", q_rank, hidden), ("q_up", queries, q_rank * (1 + family.gated_query))]
+    else:
+        matmuls = [("q", queries, hidden)]
     matmuls += [
         ("kv_down", rank + rope, hidden),
         ("kv_up", heads * (nope + v_dim), rank),

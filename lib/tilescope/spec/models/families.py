@@ -30,6 +30,7 @@ class Family:
     lead_in: tuple[str, ...] = ()  # layer types that come before the attn_layer_period pattern starts
     attentions_per_layer: int = 1  # when num_layers counts blocks of several
     attention_input: int = 1  # in hidden sizes
+    gated_query: bool = False  # MLA: q_up also gives an output gate, from its input both normed and not
     sliding_kv_factor: int = 1  # sliding layers have this many times the KV heads
     scale_factor: float = 1.0
     sinks: bool = False
