@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import tilescope as ts
 from tilescope.app.cli import main
 from tilescope.layers import mla, schedules
+from tilescope.layers.mla_model import mla_fields
 from tilescope.layers.original import PRESETS
 from tilescope.layers.step import Source, edges
 from tilescope.run import steps as running
@@ -23,6 +24,7 @@ from tilescope.run.result import simulate_experiment
 from tilescope.run.sample import sample_to_run
 from tilescope.run.worker import Worker
 from tilescope.spec.experiment_files import from_toml, to_toml
+from tilescope.spec.models import parse_config
 from tilescope.spec.problem import Pairing
 
 SMALL = ts.Experiment().change(op="mla", kv_len=[70, 2, 9], q_len=2, page_size=8)
@@ -159,6 +161,22 @@ def test_presets_are_legal(preset, machine, path):
     simulated = simulate_experiment(ts.make_experiment(preset, machine=machine, **path))
     assert ("k_join" in simulated.steps) == machine.startswith("ascend")
     assert simulated.timeline is not None and simulated.predicted_us > 0
+
+
+def test_a_joined_page_leaves_main_memory_once():
+    steps = simulate_experiment(ts.make_experiment("mla-high-throughput")).steps
+    join, cache_bytes = steps["k_join"], 32 * 4096 * 576 * 2
+    assert join.memory_bytes == 0 and join.loaded_bytes == pytest.approx(cache_bytes)
+    assert steps["attention"].memory_bytes >= cache_bytes
+    assert 2 * cache_bytes / (join.machine.l2_gbs * 1e3) < join.predicted_us < steps["attention"].predicted_us
+
+
+def test_a_gated_model_is_not_taken_for_the_plain_layer():
+    config = {"model_type": "axk2", "num_hidden_layers": 2, "hidden_size": 256, "num_attention_heads": 4}
+    model = parse_config(json.dumps(config).encode())
+    assert model.matmuls["q_up"] == (4 * (96 + 64), 2 * 384)
+    with pytest.raises(ValueError, match="gates its attention"):
+        mla_fields(model)
 
 
 def test_presets_carry_the_published_tiles():

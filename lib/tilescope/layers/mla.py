@@ -134,7 +134,8 @@ def _attention(layer: MlaLayer) -> Iterator[_Operation]:
         # Each tile of heads joins every page of K, and its own rows of Q again for every page but the first.
         moved = ceil_div(rows, min(layer.heads, ORIGINAL_HEAD_TILE)) * keys
         moved += rows * (ceil_div(keys, problem.as_stored().page_size) - 1).clip(0)
-        again = join.replace(rows=min(int(moved.sum()), MAX_ROWS_MOVED))
+        # A joined page is used at once, so it leaves main memory only once, and attention pays for that.
+        again = join.replace(rows=min(int(moved.sum()), MAX_ROWS_MOVED), staged=True)
         yield "k_join", "Join K, and Q again, for every page", again, cache
         sources["joined"] = "k_join"
     yield "attention", "Paged attention: C1, V1, C2 and V2", problem, {"q": q} | sources

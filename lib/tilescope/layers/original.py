@@ -44,6 +44,8 @@ def original_schedule(layer: MlaLayer, name: str, stage: str) -> Schedule:
     def vector(rows: int, columns: int) -> Schedule:
         return Schedule(tile_m=rows, tile_n=columns)
 
+    if name == "k_join":  # a page is joined in one go: its many small tiles are not dispatched one by one
+        return Schedule(pipeline="skewed")
     if name == "attention":
         page = min(layer.attention.as_stored().page_size, MAX_TILE)
         tile = Schedule(tile_q=min(layer.heads, ORIGINAL_HEAD_TILE), tile_kv=page, split_kv=0).over(

@@ -172,6 +172,7 @@ def _row_fields(problem: RowOp | Transfer) -> dict[str, Any]:
         "exponentials": exponentials,
         "reduces": problem.kind in ("rms_norm", "layer_norm", "softmax", "quantize"),
         "scatter": problem.kind == "scatter",
+        "staged": isinstance(problem, Transfer) and problem.staged,
         "nz": isinstance(problem, Transfer) and problem.layout == "nz",
     }
 

@@ -125,7 +125,8 @@ def row_prices(work: Work, rates: Rates) -> Prices:
     read = elements * own.x_bytes * passes
     # An NZ cache takes a row as separate pieces of 32 bytes.
     written = elements * own.y_bytes * (1 + rates.waste(32)[0] * (own.nz & own.scatter))
-    memory = problems.least_bytes * rates.cold(problems.least_bytes)
+    cold = np.where(problems.staged, 0, rates.cold(problems.least_bytes))
+    memory = problems.least_bytes * cold
     from_memory = (memory / (problems.m * problems.n))[kinds.problem] * elements
     widened = own.reduces & (own.combine_axis == 0)
     operations = own.operations + widened
@@ -138,7 +139,7 @@ def row_prices(work: Work, rates: Rates) -> Prices:
         "load": rates.load(
             read,
             from_memory,
-            rates.cold(own.least_bytes),
+            cold[kinds.problem],
             waste,
             cores * machine.vector_load_rate if ascend else None,
         ),
