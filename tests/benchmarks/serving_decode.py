@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+sys.path.pop(0)  # transformers would take the kernels.py here for a package of its own
 sys.path.append(str(Path(__file__).parents[1]))
 
 import numpy as np

@@ -1,7 +1,7 @@
 """A checkpoint on the kernels: its weights in one format, and the forward pass over a paged cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from tilescope.kernels.native import isa, thread_count
 from tilescope.kernels.weights import quantize
 from tilescope.layers.llama import INT4_GROUP, head_steps, llama_steps
 from tilescope.layers.step import Step
+from tilescope.plan.tiling import ceil_div, round_up
 from tilescope.run.progress import Progress, quiet
 from tilescope.run.replay import Replay
 from tilescope.run.steps import Tensors, inputs_of, run_step
@@ -19,11 +20,14 @@ from tilescope.serving.checkpoint import Checkpoint
 from tilescope.serving.step import ServedModel, reach
 from tilescope.spec.errors import InputError
 from tilescope.spec.formats import FORMATS
-from tilescope.spec.problem import MATMUL_BITS, MatmulFormat
+from tilescope.spec.problem import MATMUL_BITS, Matmul, MatmulFormat
 from tilescope.spec.rope import TRAINED_LENGTH, rope_tables, scaling_parameters
+from tilescope.spec.schedule import Schedule
 
 _KEPT_TOKENS = 64  # a step of up to this many keeps its buffers and validated calls, for the next like it
 _KEPT_SHAPES = 16
+_STREAMED_TOKENS = 4
+_LONGEST_STRETCH = 1536  # rows of weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,15 +81,7 @@ class Network:
         }
         if model.tied_embeddings and self._head_format == stored:
             self._embeddings = self._head["w_lm_head"]
-        self._blocks: list[Tensors] = []
-        for layer in range(model.layers):
-            progress("Loading the weights", layer / model.layers)
-            self._blocks.append(
-                {
-                    name: _matrix(tensor, self.weights) if tensor.ndim == 2 else tensor.astype(F32)
-                    for name, tensor in checkpoint.block(layer)
-                }
-            )
+        self._blocks = _load_blocks(checkpoint, self.weights, progress)
         self.kinds = [
             next(kind for kind in model.kinds if layer in kind.layers) for layer in range(model.layers)
         ]
@@ -140,7 +136,7 @@ class Network:
         if not rows:
             return np.empty((0, len(self._embeddings)), F32)
         if rows not in self._heads:
-            self._heads[rows] = head_steps(self.model, rows, self._head_format)
+            self._heads[rows] = self._scheduled(head_steps(self.model, rows, self._head_format))
         return self._run(self._heads[rows], self._head | {"x": x[feed.rows]})
 
     def _run(self, steps: list[Step], tensors: Tensors) -> Array:
@@ -151,10 +147,25 @@ class Network:
     def _steps(self, tokens: int) -> list[list[Step]]:
         """Of each block."""
         by_kind = {
-            kind.name: llama_steps(self.model, kind, tokens, self.weights, self._blocks[kind.layers[0]])
+            kind.name: self._scheduled(
+                llama_steps(self.model, kind, tokens, self.weights, self._blocks[kind.layers[0]])
+            )
             for kind in self.model.kinds
         }
         return [by_kind[kind.name] for kind in self.kinds]
+
+    def _scheduled(self, steps: list[Step]) -> list[Step]:
+        """A few tokens only stream the weights, which goes fastest in one long stretch for each thread."""
+        for place, step in enumerate(steps):
+            if (
+                isinstance(problem := step.problem, Matmul)
+                and problem.m <= _STREAMED_TOKENS
+                and problem.dtype in FORMATS
+            ):
+                rounds = ceil_div(problem.n, self.threads * _LONGEST_STRETCH)
+                stretch = round_up(ceil_div(problem.n, self.threads * rounds), 16)
+                steps[place] = replace(step, schedule=Schedule(tile_n=stretch))
+        return steps
 
     def _replay(self, x: Array, cos: Array, sin: Array, places: list[Tensors]) -> Array:
         key = len(x), isa()
@@ -179,6 +190,26 @@ class Network:
         given = {TRAINED_LENGTH: self.model.max_context} | dict(rope.parameters)
         parameters = {name: given[name] for name in scaling_parameters(rope.scaling) if name in given}
         return rope_tables(positions, rope.dim, rope.theta, rope.scaling, rope.factor, **parameters)
+
+
+def _load_blocks(checkpoint: Checkpoint, dtype: MatmulFormat, progress: Progress) -> list[Tensors]:
+    """Like float matrices share one array, which is large enough to get the system's huge pages."""
+    layers, blocks = checkpoint.model.layers, []
+    stacks: dict[str, Array] = {}
+    for layer in range(layers):
+        progress("Loading the weights", layer / layers)
+        blocks.append(block := dict(checkpoint.block(layer)))
+        for name, tensor in block.items():
+            if tensor.ndim == 2 and dtype in FORMATS:
+                if name not in stacks:
+                    stacks[name] = aligned_zeros(
+                        "the weights", (layers, *tensor.shape), FORMATS[dtype].storage
+                    )
+                stacks[name][layer] = tensor
+                block[name] = stacks[name][layer]
+            else:
+                block[name] = _matrix(tensor, dtype) if tensor.ndim == 2 else tensor.astype(F32)
+    return blocks
 
 
 def _matrix(weights: Array, dtype: MatmulFormat) -> Any:
