@@ -173,7 +173,7 @@ def textbook(bug="", dtype="f32", parts=3, pad_to=24):
 
     def attend(score, v):
         top = max(score.max(initial=-np.inf), -65504 if bug == "half-min" else -np.inf)
-        if not np.isfinite(score).any():
+        if (score == -np.inf).all():
             return np.zeros(v.shape[1]), -np.inf
         p = np.exp(score - (0 if bug == "no-max" else top))
         return p @ v / p.sum(), top + np.log(p.sum())

@@ -33,7 +33,7 @@ import contextlib, pathlib, sys
 from tilescope.app import server
 from tilescope.app.workbench.bench import warm_up
 warm_up()
-app = server.build_app({"": server.notebooks_folder() / "workbench.py", "/text": pathlib.Path(sys.argv[1])})
+app = server.build_app({"": server.shipped("notebooks") / "workbench.py", "/text": pathlib.Path(sys.argv[1])})
 listener = server.listen(0)
 print(f"http://127.0.0.1:{listener.getsockname()[1]}/", flush=True)
 with contextlib.suppress(KeyboardInterrupt):

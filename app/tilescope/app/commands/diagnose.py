@@ -102,10 +102,11 @@ def diagnose(
         print(json_format.dumps(found.to_dict(), indent=2) if json else _report(found))
         return 0 if found.ok else 1
     _refuse(_given(kernel), "is for reading outputs; give their files too")
-    if output is None and (output := Path("probes.npz")).exists():
+    path = output or Path("probes.npz")
+    if output is None and path.exists():
         raise InputError("probes.npz is there already; to replace it, name it with -o")
-    names = write_probes(output, **_given(options), **_given(shape))
-    print(json_format.dumps({"file": str(output), "probes": names}) if json else _instructions(output, names))
+    names = write_probes(path, **_given(options), **_given(shape))
+    print(json_format.dumps({"file": str(path), "probes": names}) if json else _instructions(path, names))
     return 0
 
 

@@ -30,7 +30,8 @@ body {{ display: grid; grid-template-columns: minmax(0, 1fr); gap: 14px; margin:
 
 
 def offline_page(lesson: Lesson) -> str:
-    panel, arrays = Panel(), {}
+    panel = Panel()
+    arrays: dict[str, str] = {}
     drawn: list[dict[str, Any]] = []
     for section in sections(lesson):
         trees = {}

@@ -98,12 +98,12 @@ class Trial:
     def _bias(self, rng: np.random.Generator) -> Array:
         """Every third token sees no early key, as with left padding, and one sees no key at all."""
         problem = self.problem
-        lengths = problem.kv_lens.repeat(problem.q_lens)
-        bias = exact_in_16_bits(rng.standard_normal((len(lengths), max(1, lengths.max()))))
+        cached = (problem.kv_lens - problem.q_lens).repeat(problem.q_lens)
+        bias = exact_in_16_bits(rng.standard_normal((len(cached), max(1, problem.kv_lens.max()))))
         if self.scores != "normal":
             return np.zeros_like(bias)
-        bias[::3][np.arange(bias.shape[1]) < lengths[::3, None] * 0.6] = -np.inf
-        bias[len(bias) // 2] = -np.inf
+        bias[::3][np.arange(bias.shape[1]) < cached[::3, None] * 0.6] = -np.inf
+        bias[problem.q_lens[: problem.batch // 2 + 1].sum() - 1] = -np.inf
         return bias
 
 

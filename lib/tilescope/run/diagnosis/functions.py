@@ -34,7 +34,7 @@ def diagnose(
         return diagnose_files(sources, precision=precision, **fields)
     named, takes_all = _parameters(kernel)
     tiles = {name: fields.pop(name, None) for name in ("tile_q", "tile_kv", "split_kv")}
-    defaults = {"append": "slot_mapping" in named, "rope": "half" if "cos" in named else None}
+    defaults: dict[str, Any] = {"append": "slot_mapping" in named, "rope": "half" if "cos" in named else None}
     probes = probes_for(problem, **defaults | fields)
     extra = [name for name in _OPTIONS if name in named and name not in probes.problem.model_fields_set]
     is_dense, cases, crash = "k" in named and "block_table" not in named, [], ""
@@ -81,7 +81,7 @@ def _call(
             raise InputError(
                 f"the kernel needs {name!r}, which a probe does not have; {suggest(name, arguments)}"
             )
-    chosen = {name: None for name, required in named.items() if required}
+    chosen: dict[str, Any] = {name: None for name, required in named.items() if required}
     for name, value in arguments.items():
         # An option that is off keeps the function's own default, such as 0 or -1.
         if (name in named or takes_all) and (value is not None or name not in named or named[name]):
@@ -105,7 +105,7 @@ def _call_by_sequence(
     results = []
     for sequence in range(call.problem.batch):
         (k, v), tokens = call.cache.read(call.slots(sequence)), call.token_range(sequence)
-        own = {name: shared[name][tokens] for name in ("q", "cos", "sin") if name in shared}
+        own: dict[str, Any] = {name: shared[name][tokens] for name in ("q", "cos", "sin") if name in shared}
         own |= {"k": k, "v": v, "bias": None if call.bias is None else call.bias[tokens, : len(k)]}
         results.append(_call(kernel, named, takes_all, shared | own))
     parts = {name: [result[name] for result in results] for name in ("out", "lse")}

@@ -118,7 +118,7 @@ def diagnose_cases(
 
 
 def _at_precision(cases: Sequence[Case], precision: str, progress: Progress) -> Diagnosis:
-    graded = []
+    graded: list[Graded] = []
     for case in cases:
         progress("Computing the reference", len(graded) / len(cases))
         graded.append(case.graded(precision))

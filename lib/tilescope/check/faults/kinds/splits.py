@@ -13,7 +13,7 @@ from tilescope.check.faults.trial import answer, by_hand, showcase
 from tilescope.check.walk import State
 
 Partial = tuple[Array, Array]  # a split's output and LSE
-_LOG2_E = float(np.log2(np.e))
+_LOG2_E = float(1 / np.log(2))
 _FILLS_ANY_SPLITS = 1000  # keys
 _SHORTEST_SPLIT = 48  # keys; NaN after fewer hidden keys than two of these is put down to a tile
 
