@@ -1,14 +1,14 @@
 """The tuner against an exhaustive search and Optuna's TPE, on the C kernels. It takes about five minutes.
 
-    python tests/benchmarks/tuning.py [NAME ...]
+    python tests/benchmarks/tuning.py [--repeats 10] [NAME ...]
 
 All three use one worker that already holds the data, and check each candidate before they time it. The
 exhaustive search and TPE take the median of five samples; the exhaustive search then times its best twelve
 again. TPE's trials are replayed from it, with the time that each took there plus Optuna's own.
 """
 
+import argparse
 import statistics
-import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -40,7 +40,7 @@ PROBLEMS = {
     "f32": {"m": 200, "n": 400, "k": 640, "dtype": "f32"},
     "w8a16": {"m": 24, "n": 2048, "k": 2048, "dtype": "w8a16"},
 }
-SAMPLES, REPEATS, TPE_SEEDS, TPE_TRIALS, CLOSE = 5, 10, 5, 100, 0.03
+SAMPLES, TPE_SEEDS, TPE_TRIALS, CLOSE = 5, 3, 100, 0.03
 
 
 class Watched(ProcessBench):
@@ -109,12 +109,12 @@ def first_within(log, losses, limit):
     return log[-1][0]
 
 
-def race(name):
+def race(name, repeats):
     experiment, bench = ts.make_experiment(**PROBLEMS[name]), Watched()
     try:
         bench.sample(experiment, ts.Schedule(), {}, quiet)
         runs = []
-        for _ in range(1 + REPEATS):
+        for _ in range(1 + repeats):
             runs.append(tune_afresh(bench, experiment))
             if len(runs) == 1:
                 bench.close()  # so that the repeats meet another process, with its data placed anew
@@ -146,11 +146,11 @@ def race(name):
     }
 
 
-def main(names):
+def main(names, repeats):
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     rows = []
     for name in names or PROBLEMS:
-        rows.append(race(name))
+        rows.append(race(name, repeats))
         if len(rows) == 1:
             print(" " * 14, *rows[0], sep="  ")
         print(
@@ -164,8 +164,11 @@ def main(names):
     print(f"Share of the exhaustive time: {total['of exhaustive'] / len(rows):.3f} (target 0.1)")
     print(f"Time to first be within 3%, over TPE's: {total['to 3%: ours s'] / total['TPE s']:.2f} (<= 0.5)")
     print(f"Whole search, over TPE's time to get as close: {total['seconds'] / total['TPE as close s']:.2f}")
-    print(f"Winners in the first run's ties: {total['in ties']} of {REPEATS * len(rows)} (target 90%)")
+    print(f"Winners in the first run's ties: {total['in ties']} of {repeats * len(rows)} (target 90%)")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*", help=", ".join(PROBLEMS))
+    parser.add_argument("--repeats", type=int, default=10)
+    main(**vars(parser.parse_args()))

@@ -24,7 +24,8 @@ def measure(problem, schedule):
 WORKER = """
 import asyncio, sys, distributed
 async def main():
-    async with distributed.Worker(sys.argv[1], host="127.0.0.1", nthreads=1, dashboard_address="127.0.0.1:0") as worker:
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    async with distributed.Worker(sys.argv[1], nthreads=1, **local) as worker:
         await worker.finished()
 asyncio.run(main())
 """

@@ -10,6 +10,7 @@ import tilescope as ts
 from tilescope.kernels import native
 from tilescope.sim import estimate
 from tilescope.sim.timings import read_timings
+from tilescope.tune import wording
 from tilescope.tune.ties import is_slower
 from tilescope.tune.trial import BuiltInTrial
 
@@ -160,7 +161,7 @@ def test_repeats_are_interleaved_and_the_reported_time_is_the_finals():
     tuning = tune(SMALL, kernel, candidates=[A, B, C])
     rounds = [tuple(order[at : at + 3]) for at in range(0, len(order), 3)]
     assert all(sorted(each) == [16, 32, 64] for each in rounds) and len(set(rounds)) > 1
-    assert tuning.best_us == 111
+    assert tuning.best_us == 111 and "also ran in 11 us" in wording.disturbance(tuning)
 
 
 def test_the_current_config_stays_unless_it_is_beaten():

@@ -75,7 +75,7 @@ def test_a_script_needs_no_main_guard_and_an_edit_to_its_helper_is_a_new_version
         "import json, os, tilescope as ts, helper\n"
         "def measure(problem, schedule): return helper.TIME\n"
         "tuning = ts.tune_experiment(\n"
-        "    ts.make_experiment(m=4, machine='h100'), function=measure, candidates=[ts.Schedule(tile_m=16)])\n"
+        "    ts.make_experiment(m=4, machine='h100'), function=measure, budget=1)\n"
         "print(json.dumps([tuning.best_us, len(tuning.notes)]))\n"
     )
     for time in (5, 700):

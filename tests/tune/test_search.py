@@ -73,7 +73,7 @@ def test_pypto_keeps_to_its_limits_and_lists_rewrites_apart():
         assert (schedule.tile_kv, schedule.split_kv, schedule.pipeline) == (128, 0, "dispatched")
         assert 48 % schedule.tile_q == 0
     rewrites = find_rewrites(outcome, quiet)
-    assert any(each.schedule.pipeline == "skewed" for each in rewrites)
+    assert rewrites and not any(outcome.may_win(each.schedule) for each in rewrites)
     for each in rewrites:
         alone = estimate(outcome.problem, each.schedule, outcome.machine).predicted_us[0]
         assert each.predicted_us == pytest.approx(alone) and alone < outcome.best_us

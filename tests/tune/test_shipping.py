@@ -39,7 +39,7 @@ def test_a_layer_exports_an_experiment_and_pypto_tiles_that_say_the_same(uncheck
     tiles = run_text(export.pypto_settings(tuning))["tiles"]
     up, attention = simulated.steps["q_up"].schedule, simulated.steps["attention"].schedule
     assert tiles["q_up"]["cube"] == [[up.l0[0], up.tile_m], [up.l0[2], up.tile_k], [up.l0[1], 128]]
-    assert sum(tiles["attention"]["c1TileShape"], []) == list(attention.c1)
+    assert np.ravel(tiles["attention"]["c1TileShape"]).tolist() == list(attention.c1)
     assert tiles["attention"]["blockSize"] == 256
 
 

@@ -9,8 +9,9 @@ from tilescope.plan.buffers import format_fields
 from tilescope.run.layer import step_experiment, steps_of
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.experiment import Experiment
+from tilescope.spec.layers import Layer, operation_of
 from tilescope.spec.lengths import parse_integer, split_list
-from tilescope.spec.mla import Layer
+from tilescope.spec.mla import MlaLayer
 from tilescope.spec.problem import Attention, Matmul
 from tilescope.spec.schedule import Schedule
 from tilescope.spec.step_fields import schedule_fields
@@ -26,13 +27,14 @@ class Case:
     label: str
     experiment: Experiment  # of one operation; its schedule is what the user gave
     step: str = ""  # its name in a layer
+    is_main: bool = True  # knobs with no prefix are its own
     bucket: tuple[int, int] | None = None  # batch and length
     storage: dict[str, Any] = field(default_factory=dict)  # the fields of the cache that are searched
     allowed: dict[str, list[Any]] = field(default_factory=dict)  # the user's own values for some knobs
 
 
 def profile_for(experiment: Experiment, search: Search, kind: str) -> Profile:
-    is_original = isinstance(experiment.problem, Layer) and experiment.problem.original_tiles
+    is_original = isinstance(experiment.problem, MlaLayer) and experiment.problem.original_tiles
     profile = search.profile or load_profile("pypto-mla" if is_original and kind == "ascend" else kind)
     if kind not in profile.kinds:
         example = {"cpu": "cpu", "ascend": "ascend910b", "gpu": "h100"}[profile.kinds[0]]
@@ -50,12 +52,9 @@ def list_cases(experiment: Experiment, search: Search, profile: Profile, measure
         cases = _buckets(experiment, search)
     elif storage:
         cases = _caches(experiment, storage)
-    elif isinstance(experiment.problem, Layer) and not search.candidates:
-        cases = [
-            Case(name, step_experiment(experiment, name), name)
-            for name, step in steps_of(experiment).items()
-            if profile.has(step.problem.op) and not (measured_here and step.problem.op == "transfer")
-        ]
+    elif isinstance(experiment.problem, Layer):
+        cases = _operations(experiment, experiment.problem, profile, measured_here)
+        cases = [case for case in cases if case.is_main or not search.candidates]
     elif measured_here and experiment.problem.op == "transfer":
         raise InputError("a transfer has no tile worth tuning on this CPU; give a machine to simulate")
     else:
@@ -69,9 +68,23 @@ def list_cases(experiment: Experiment, search: Search, profile: Profile, measure
     return [replace(case, allowed=_allowed(case, knobs, profile)) for case in cases]
 
 
+def _operations(experiment: Experiment, layer: Layer, profile: Profile, measured_here: bool) -> list[Case]:
+    """Steps that repeat an operation share its schedule, so the first stands for them."""
+    profile.operation(layer.OPERATIONS[layer.MAIN[0]])
+    cases: dict[str, Case] = {}
+    for name, step in steps_of(experiment).items():
+        operation, op = operation_of(name), step.problem.op
+        is_untiled = op == "transfer" and (measured_here or not isinstance(layer, MlaLayer))
+        if profile.has(op) and operation in layer.OPERATIONS and operation not in cases and not is_untiled:
+            cases[operation] = Case(
+                operation, step_experiment(experiment, name), operation, operation in layer.MAIN
+            )
+    return list(cases.values())
+
+
 def _case(label: str, experiment: Experiment, **more: Any) -> Case:
-    """Of a layer, only its attention."""
-    if isinstance(experiment.problem, Layer):
+    """Of the MLA layer, only its attention."""
+    if isinstance(experiment.problem, MlaLayer):
         return Case(label or "attention", step_experiment(experiment, "attention"), "attention", **more)
     return Case(label or experiment.problem.op, experiment, **more)
 
@@ -90,9 +103,9 @@ def _buckets(experiment: Experiment, search: Search) -> list[Case]:
         if search.lengths:
             raise InputError("a matmul has no context length; give only batches, which are its rows")
         return [_case(f"m={m}", experiment.change(m=m), bucket=(m, 0)) for m in search.batches]
-    if not isinstance(problem, Attention | Layer):
+    if not isinstance(problem, Attention | MlaLayer):
         raise InputError(f"a dispatch table is for attention or a matmul, not a {problem.op}")
-    longest = int((problem.attention if isinstance(problem, Layer) else problem).kv_lens.max())
+    longest = int((problem.attention if isinstance(problem, MlaLayer) else problem).kv_lens.max())
     return [
         _case(
             f"batch={batch} kv_len={keys}", experiment.change(batch=batch, kv_len=keys), bucket=(batch, keys)
@@ -102,7 +115,7 @@ def _buckets(experiment: Experiment, search: Search) -> list[Case]:
 
 
 def _caches(experiment: Experiment, storage: dict[str, str]) -> list[Case]:
-    if not isinstance(experiment.problem, Attention | Layer):
+    if not isinstance(experiment.problem, Attention | MlaLayer):
         raise InputError(f"{min(storage)} can join the search only for attention, which has a cache")
     values: dict[str, list[Any]] = {}
     for name, text in storage.items():
@@ -112,7 +125,9 @@ def _caches(experiment: Experiment, storage: dict[str, str]) -> list[Case]:
             items = [1 << power for power in range(high.bit_length()) if low <= 1 << power]
         if not items:
             raise InputError(f"{name}={text[:60]} leaves no value; list some")
-        values["cache_dtype" if name == "dtype" and isinstance(experiment.problem, Layer) else name] = items
+        values["cache_dtype" if name == "dtype" and isinstance(experiment.problem, MlaLayer) else name] = (
+            items
+        )
     _check_count(prod(map(len, values.values())), "kinds of cache")
     cases: dict[Any, Case] = {}
     for chosen in [{}, *(dict(zip(values, row, strict=True)) for row in product(*values.values()))]:
@@ -128,7 +143,7 @@ def _allowed(case: Case, knobs: dict[str, str], profile: Profile) -> dict[str, l
     target, allowed = profile.operation(problem.op), {}
     for typed, text in knobs.items():
         step, _, name = typed.rpartition(".")
-        if case.step and (step or "attention") != case.step:
+        if step != case.step and (step or not case.is_main):
             continue
         name, fixed = target.own_names().get(name, name), fixed_fields(problem, target)
         # A machine's own profile leaves out knobs that seldom matter. A kernel's has no others.

@@ -41,9 +41,17 @@ class Race:
         if not self._budget:  # what other searches have timed costs nothing to consider
             self._score([each for each in self._sampler.timed_before() if outcome.may_win(each)], False)
         while not outcome.ties and (field := self._standing()):  # again only if every finalist fails
-            close = sum(self._scores[each] <= _QUALIFYING * self._scores[field[0]] for each in field)
-            hopeful = [each for each in field if self._scores[each] <= _HOPELESS * self._scores[field[0]]]
-            self._final(self._heats(hopeful[: max(close, _FINALISTS)]))
+            self._final(self._heats(self._qualifiers(field)))
+
+    def _qualifiers(self, field: list[Schedule]) -> list[Schedule]:
+        """Close to the best with or without the drift taken out, since the pacer can be disturbed too."""
+        plain = {each: min(self._times(each)[:2]) for each in field}
+        quickest, found = min(plain.values()), []
+        for place, each in enumerate(field):
+            ratio = min(self._scores[each] / self._scores[field[0]], plain[each] / quickest)
+            if ratio <= (_HOPELESS if place < _FINALISTS else _QUALIFYING):
+                found.append(each)
+        return found
 
     def _works(self, schedule: Schedule) -> bool:
         return not self._outcome.records[schedule].reason

@@ -8,7 +8,6 @@ from tilescope.spec.dispatch import DispatchTable
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.machine import Machine
-from tilescope.spec.mla import Layer
 from tilescope.spec.schedule import Schedule
 from tilescope.tune import front
 from tilescope.tune.outcome import Outcome
@@ -47,12 +46,10 @@ class Tuning:
 
     @property
     def main(self) -> Outcome:
-        """The winning kind of cache; a layer's attention; or the largest bucket."""
+        """The winning kind of cache; a layer's main operation; or the largest bucket."""
         if points := self.front:
             return front.choose(points).outcome
-        return next(
-            (each for each in self.outcomes[::-1] if each.case.step in ("", "attention")), self.outcomes[0]
-        )
+        return next((each for each in self.outcomes[::-1] if each.case.is_main), self.outcomes[0])
 
     @property
     def ok(self) -> bool:
@@ -115,11 +112,16 @@ class Tuning:
         if main.case.bucket:
             batch, length = main.case.bucket
             experiment = experiment.change(**({"batch": batch, "kv_len": length} if length else {"m": batch}))
-        tiles = dict(experiment.tiles or ())
-        if self.is_layer:
-            tiles |= {each.case.step: each.best for each in self.outcomes if each.best and each is not main}
-        in_order = tuple((step, tiles[step]) for step in Layer.OPERATIONS if step in tiles)
-        return experiment.replace(schedule=main.best, tiles=in_order or None)
+        tiles, own = dict(experiment.tiles or ()), experiment.schedule
+        for each in self.outcomes if self.is_layer else [main]:
+            if each.best and each.case.step in ("", "attention"):
+                own = each.best
+            elif each.best:
+                tiles[each.case.step] = each.best
+        steps = getattr(experiment.problem, "OPERATIONS", ())
+        return experiment.replace(
+            schedule=own, tiles=tuple((step, tiles[step]) for step in steps if step in tiles) or None
+        )
 
     def summary(self) -> dict[str, Any]:
         """Plain values for JSON."""

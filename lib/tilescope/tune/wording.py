@@ -12,6 +12,8 @@ from tilescope.tune.outcome import MOST_SIMULATED_TIES, Outcome
 from tilescope.tune.ties import is_slower
 from tilescope.tune.tuning import Tuning
 
+_DISTURBED = 1.5  # times a schedule's own quickest sample
+
 
 def fields_text(fields: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={to_text(value)}" for name, value in fields.items())
@@ -67,17 +69,15 @@ def verdict(tuning: Tuning) -> str:
         return ""
     if tuning.is_measured:
         if tuning.is_layer or not tuning.baseline.current:
-            return "These are sums over the tuned operations, each timed on its own."
+            return ""
         after, before = outcome.samples(outcome.best), tuning.baseline.samples(tuning.baseline.current)
         counts = f"{len(after)} and {len(before)} samples" if len(after + before) > 2 else "one timing each"
         if is_slower(before, after, paired=outcome is tuning.baseline and outcome.final != DEVICE):
             return f"The current config is clearly slower ({counts})."
         return f"The current config cannot be told from the winner ({counts})."
     if (error := _simulation(tuning).error_percent) is None:
-        return "Whether that exceeds the simulator's error is not known."
-    return (
-        f"That is {'larger than' if 100 * (1 - best / current) > error else 'within'} the simulator's error."
-    )
+        return "Whether the win exceeds the simulator's error is not known."
+    return f"The win is {'larger than' if 100 * (1 - best / current) > error else 'within'} the simulator's error."
 
 
 def _simulation(tuning: Tuning) -> Simulations | Simulation:
@@ -112,15 +112,30 @@ def effort(tuning: Tuning) -> str:
     return f"{text}. Times are {tuning.times}."
 
 
+def disturbance(tuning: Tuning) -> str:
+    """Says so if a winner's time is far above what the same schedule took at another moment."""
+    for outcome in tuning.outcomes:
+        if outcome.is_measured and outcome.best and (time := outcome.best_us):
+            quickest = min(min(times) for times in outcome.records[outcome.best].times.values())
+            if time > _DISTURBED * quickest:
+                return (
+                    f"The timings were disturbed: the winner of {outcome.case.label} also ran in "
+                    f"{format_us(quickest)}. Measure again (--fresh) when the machine is idle."
+                )
+    return ""
+
+
 def remarks(tuning: Tuning) -> list[str]:
     """What a reader must know beside the result."""
-    found = list(tuning.notes)
+    found = [*tuning.notes, *filter(None, [disturbance(tuning)])]
     if sampled := [each for each in tuning.outcomes if each.sample]:
         first, more = sampled[0], f" and {len(sampled) - 1} more" * (len(sampled) > 1)
         found.append(
             f"Too large to run here: the times of {first.case.label}{more} are of a sample ({first.sample})."
         )
     main = tuning.main
+    if tuning.is_layer:
+        found.append("Times are sums over the tuned operations, each taken once and on its own.")
     if not tuning.is_measured:
         found.append(_simulation(tuning).error_note)
     if main.check:
@@ -134,5 +149,5 @@ def remarks(tuning: Tuning) -> list[str]:
 
 def account(tuning: Tuning) -> list[str]:
     """All that there is to say after the headline."""
-    sentences = verdict(tuning), why(tuning), ties_text(tuning.main), effort(tuning), *remarks(tuning)
+    sentences = why(tuning), verdict(tuning), ties_text(tuning.main), effort(tuning), *remarks(tuning)
     return list(filter(None, sentences))

@@ -149,7 +149,9 @@ class TunePage(LivePage):
                 button("start", "Resume", self._start, style="primary"),
             )
         elif tuning:
-            words = f"{wording.headline(tuning)} {wording.verdict(tuning)}".strip()
+            words = (
+                f"{wording.headline(tuning)} {wording.disturbance(tuning) or wording.verdict(tuning)}".strip()
+            )
             hint = "Takes new samples, whatever the store holds"
             again = (
                 button("fresh", "Measure again", partial(self._start, fresh=True), hint)

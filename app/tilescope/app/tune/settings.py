@@ -62,7 +62,7 @@ class TuneSidebar(Sidebar):
         self._profile = profile_for(self._experiment, self._search, self._kind)
 
     def blocks(self) -> list[Block | None]:
-        switch = choice("op", "Operation", OPERATIONS, self._op, self._editor.switch_op, style="segments")
+        switch = choice("op", "Operation", OPERATIONS, self._op, self._editor.switch_op)
         problem = [switch, *self._model(), *self._take([*WORKLOAD, *STORAGE[:3]])]
         return [
             group("Problem", *problem),
