@@ -246,3 +246,16 @@ def test_every_time_carries_its_error_or_says_that_there_is_none():
         simulation = simulate(problem, schedule, machine)
         assert simulation.error_percent is None
         assert simulation.error_note.startswith("There is no measurement")
+
+
+def test_dispatched_tasks_do_not_borrow_the_error_of_hand_written_kernels():
+    problem, tile = Matmul(dtype="f16"), Schedule(tile_m=32, tile_n=128, tile_k=128)
+    assert simulate(problem, tile, "ascend910b").error_percent > 0
+    dispatched = simulate(problem, tile.replace(pipeline="dispatched"), "ascend910b")
+    assert dispatched.error_percent is None and "no measurement of dispatched" in dispatched.error_note
+
+
+def test_a_cache_that_main_memory_cannot_hold_is_named():
+    problem = Attention(batch=64, kv_len=131072, heads=32, kv_heads=8, head_dim=128)
+    assert "32.0 GiB, and main memory holds 24 GiB" in simulate(problem, None, "rtx4090").buffers.warnings[0]
+    assert not any("main memory" in warning for warning in simulate(problem, None, "h100").buffers.warnings)

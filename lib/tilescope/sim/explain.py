@@ -135,6 +135,6 @@ def describe_error(machine: Machine, family: KernelName, tile_chosen: bool = Fal
             text += f"; on {found.borrowed_from}, which lends its constants, the error is {found.error:.0f}%"
         return text + "."
     shapes = "held-out timings" if found.held_out else "timings that it was fitted to"
-    text = f"The model's mean error is {found.error:.0f}% on {found.rows:,} {shapes}"
+    text = f"The simulator's mean error is {found.error:.0f}% on {found.rows:,} {shapes}"
     text += f" ({found.source})." if found.source else "."
     return text + " There is no measurement to check the effect of attention's tiles against." * tile_chosen

@@ -1,7 +1,7 @@
 """One problem, or a list of named ones, simulated on a machine."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 from tilescope.plan.buffers import BufferReport, check_buffers, format_fields
@@ -109,7 +109,12 @@ class Simulation:
 
     @cached_property
     def buffers(self) -> BufferReport:
-        return check_buffers(self.problem, self.schedule, self.machine)
+        report = check_buffers(self.problem, self.schedule, self.machine)
+        needed, held = self.roofline.bytes / 2**30, self.machine.memory_gib
+        if needed <= held:
+            return report
+        warning = f"its data takes at least {needed:,.1f} GiB, and main memory holds {held:g} GiB"
+        return replace(report, warnings=(warning, *report.warnings))
 
     @cached_property
     def changes(self) -> list[Change]:
@@ -123,12 +128,20 @@ class Simulation:
     def error_percent(self) -> float | None:
         """The mean error found for this machine and family of kernels; None if nothing was measured."""
         found = self.machine.accuracy.get(self.family)
-        return found.error if found and not found.borrowed_from and not on_links(self.problem) else None
+        return found.error if found and not found.borrowed_from and not self._unmeasured else None
+
+    @property
+    def _unmeasured(self) -> str:
+        """What the timings of this family of kernels leave out, if this run depends on it."""
+        if on_links(self.problem):
+            return "the links"
+        dispatched = self.machine.kind == "ascend" and self.schedule.pipeline == "dispatched"
+        return "dispatched tasks" if dispatched else ""
 
     @property
     def error_note(self) -> str:
-        if on_links(self.problem):
-            return "There is no measurement of the links to check this time against."
+        if self._unmeasured:
+            return f"There is no measurement of {self._unmeasured} to check this time against."
         # A library's error was found with the library's own tiles.
         tiled = (self.given.tile_q or self.given.tile_kv) is not None
         return describe_error(self.machine, self.family, tiled and self.schedule.kernel == "library")
@@ -210,7 +223,7 @@ class Simulations:
             return "There is no measurement of several devices to check this time against."
         if (error := self.error_percent) is None:
             return f"There is no measurement on {self.machine.name} to check most of this time against."
-        return f"The model's mean error is {error:.0f}% on these kernels singly; their sum was not measured."
+        return f"The simulator's mean error is {error:.0f}% on these kernels singly; no sum was measured."
 
     @cached_property
     def timeline(self) -> Timeline:

@@ -77,8 +77,8 @@ def _difference_card(pinned: Scene, scene: Scene) -> Block:
     ]
     trust = {
         None: "There is no measurement to check this difference against.",
-        True: "The difference is larger than the model's mean error.",
-        False: "The difference is within the model's mean error.",
+        True: "The difference is larger than the simulator's mean error.",
+        False: "The difference is within the simulator's mean error.",
     }[found.beyond_error]
     body = (
         [table("differences", [], rows), text(trust, "muted")]

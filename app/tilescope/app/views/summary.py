@@ -32,7 +32,9 @@ def bound_text(bound: str) -> str:
 
 
 def error_phrase(percent: float | None) -> str:
-    return "no measurement to check it" if percent is None else f"the model's mean error is {percent:.0f}%"
+    return (
+        "no measurement to check it" if percent is None else f"the simulator's mean error is {percent:.0f}%"
+    )
 
 
 def _verdict(scene: Scene) -> Block:
