@@ -42,6 +42,7 @@ def edit(folder: Path, /, *, no_open: Annotated[bool, Parameter(negative=())] = 
         f"Copied {len(missing)} lessons to {folder}, and kept {len(lesson_files()) - len(missing)}.",
         flush=True,
     )
+    print("Open one, and press the run button at the bottom right to show the lesson.", flush=True)
     editor = [sys.executable, "-m", "marimo", "edit", "--skip-update-check", str(folder)]
     return 0 if no_open else subprocess.run(editor, check=False).returncode
 
