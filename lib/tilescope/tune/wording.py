@@ -77,7 +77,8 @@ def verdict(tuning: Tuning) -> str:
         return f"The current config cannot be told from the winner ({counts})."
     if (error := _simulation(tuning).error_percent) is None:
         return "Whether the win exceeds the simulator's error is not known."
-    return f"The win is {'larger than' if 100 * (1 - best / current) > error else 'within'} the simulator's error."
+    size = "larger than" if 100 * (1 - best / current) > error else "within"
+    return f"The win is {size} the simulator's error."
 
 
 def _simulation(tuning: Tuning) -> Simulations | Simulation:
