@@ -44,6 +44,8 @@ def visit():
         "v=1&op=matmul&batch=3&m=37&n=100&k=300&split_k=128&tile_k=48&tile_m=8&swizzle=2",
         "v=1&op=matmul&m=600&tile_m=512&tile_n=512&tile_k=512&machine=a100",
         "v=1&op=row",
+        "v=1&op=experts&devices=2&shared_inner=32&skew=1&machine=h100",
+        "v=1&op=devices&scheme=grid&chunks=2&machine=a100",
         "v=1&op=mla&machine=ascend910b&original_tiles=true&int8_output=true",
     ],
 )

@@ -19,7 +19,7 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["rows.md", "mla-layer.md"])
+@pytest.mark.parametrize("page", ["rows.md", "mla-layer.md", "experts.md", "devices.md"])
 def test_examples_run_and_commands_are_legal(page):
     for block in blocks(page, "python"):
         exec(block, {})

@@ -39,7 +39,7 @@ class Links:
         results = []
         for owner, rows in enumerate(spans(self._shares(shares, len(arrays[0])))):
             total = np.zeros_like(arrays[owner][rows])
-            for source in np.arange(owner + 1, owner + count) % count:
+            for source in (*range(owner + 1, count), *range(owner)):
                 if self._ring:  # the running sum is rounded again at each hop
                     total = self.send(total + arrays[source][rows], source, (source + 1) % count)
                 else:
@@ -84,7 +84,7 @@ class Links:
         for owner, array in enumerate(arrays):
             piece, size = self._encode(array)
             pieces.append(piece)
-            for target in np.arange(owner + 1, owner + count) % count:
+            for target in set(range(count)) - {owner}:
                 self.sent[target - 1 if self._ring else owner, target] += size * (target != root)
         return [np.vstack(pieces) for _ in range(count)]
 

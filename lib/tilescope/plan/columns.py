@@ -154,7 +154,7 @@ def _row_fields(problem: RowOp | Transfer) -> dict[str, Any]:
         operations += second_input + problem.int8_output * _ROW_WORK["quantize"][0]
     else:
         operations, exponentials, read, written = 2 * (size < 2), 0, max(size, 2.0), size
-    rows, rounds = problem.rows, np.zeros(0)
+    rows, rounds = problem.rows, np.zeros(0, np.int64)
     if isinstance(problem, Transfer) and problem.collective:
         rounds = plan_links(problem).round_bytes
         if problem.collective in ("all_to_all", "send"):  # a device handles only its own share

@@ -31,7 +31,7 @@ def smaller_layer(full: _Layer) -> tuple[_Layer, str]:
             if size > (getattr(layer, "experts", 0) if name == "hidden" else 0):
                 with suppress(InputError):  # too few tokens for the devices
                     cuts.append(layer.replace(**{name: size}))
-        # Of the cuts that help about equally, the one that leaves the layer squarest.
+        # Of the cuts that help about equally, that of the largest size.
         helpful = [cut for cut in cuts if _load(cut) < load]
         if not helpful:
             if load <= 1:

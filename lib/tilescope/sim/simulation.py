@@ -135,6 +135,8 @@ class Simulation:
         """What the timings of this family of kernels leave out, if this run depends on it."""
         if on_links(self.problem):
             return "the links"
+        if isinstance(self.problem, Matmul) and self.problem.expert_rows:
+            return "a grouped matmul"
         dispatched = self.machine.kind == "ascend" and self.schedule.pipeline == "dispatched"
         return "dispatched tasks" if dispatched else ""
 

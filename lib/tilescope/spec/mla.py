@@ -120,6 +120,3 @@ class MlaLayer(Value):
     @property
     def bytes_per_token(self) -> int:
         return self.attention.bytes_per_token
-
-
-Layer = MlaLayer  # a union, once there are more

@@ -117,7 +117,10 @@ def _sweep_card(scene: Scene) -> Block:
         align="rrlrll", chosen=values.index(present) if present in values else None,
         on=lambda place: desk.change(**{field: values[int(place)]}),
     )  # fmt: skip
-    return card(title, "The rest stay as they are. Click a row to take it.", compared, tools=[switch])
+    caption = "The rest stay as they are. Click a row to take it."
+    if field == "tile_m" and scene.machine.kind != "cpu":
+        caption += " A tile that is set is priced as your own kernel, not the vendor's."
+    return card(title, caption, compared, tools=[switch])
 
 
 def _load_with(scene: Scene, **fields: Any) -> ExpertLoad:

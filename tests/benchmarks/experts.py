@@ -1,0 +1,101 @@
+"""A block of experts at decode batch sizes, against a per-expert torch loop and against the memory limit.
+
+python tests/benchmarks/experts.py
+
+The sizes are Qwen3-30B-A3B's, with half its experts. Each call has new tokens, so its routing and plan are
+new, and the weights do not fit the caches. The contenders take turns, and the median is shown.
+"""
+
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from kernel_race.limits import measure_limits
+
+import peers
+import tilescope as ts
+from tilescope.plan.defaults import available_threads
+
+sys.path.append(str(peers.FOLDER))
+import torch
+
+EXPERTS, PER_TOKEN, HIDDEN, INNER = 64, 8, 2048, 768
+BATCHES, REPEATS = (1, 4, 16, 64), 5
+
+
+def torch_loop(weights, x):
+    """The usual eager form: one pair of matmuls for each expert that has tokens."""
+    x = torch.from_numpy(x)
+    gates, chosen = (x @ weights["gate.weight"].T).softmax(-1).topk(PER_TOKEN)
+    gates, out = gates / gates.sum(-1, keepdim=True), torch.zeros_like(x)
+    up, down = weights["experts.gate_up_proj"], weights["experts.down_proj"]
+    for expert in chosen.unique().tolist():
+        tokens, choice = torch.where(chosen == expert)
+        gate, value = torch.nn.functional.linear(x[tokens].to(up.dtype), up[expert]).chunk(2, -1)
+        result = torch.nn.functional.linear(torch.nn.functional.silu(gate) * value, down[expert])
+        out.index_add_(0, tokens, result * gates[tokens, choice, None])
+    return out.numpy()
+
+
+def contenders():
+    def drawn(*shape):
+        return torch.randn(shape) * shape[-1] ** -0.5
+
+    router = {"gate.weight": drawn(EXPERTS, HIDDEN)}
+    matrices = {
+        "experts.gate_up_proj": drawn(EXPERTS, 2 * INNER, HIDDEN),
+        "experts.down_proj": drawn(EXPERTS, HIDDEN, INNER),
+    }
+    narrow = router | {name: matrix.bfloat16() for name, matrix in matrices.items()}
+    calls = {"torch f32": partial(torch_loop, router | matrices), "torch bf16": partial(torch_loop, narrow)}
+    for dtype in ("bf16", "w8a8", "w4a8"):
+        layer = ts.ExpertsLayer(experts=EXPERTS, per_token=PER_TOKEN, hidden=HIDDEN, inner=INNER, dtype=dtype)
+        calls[dtype] = ts.ExpertsRunner(layer, narrow)
+    return router["gate.weight"].numpy(), calls
+
+
+def main():
+    rng, (router, calls), bandwidth = (
+        np.random.default_rng(0),
+        contenders(),
+        measure_limits(available_threads())["memory"],
+    )
+    print(f"Measured milliseconds. Memory reads at {bandwidth / 1e9:.1f} GB/s.")
+    print(
+        f"{'tokens':>6}",
+        *(f"{name:>10}" for name in calls),
+        " bf16 over the faster torch, and share of the limit",
+    )
+    for tokens in BATCHES:
+        seconds, sizes = {name: [] for name in calls}, []
+        for _ in range(REPEATS):
+            x, results = rng.standard_normal((tokens, HIDDEN), np.float32), {}
+            sizes.append(
+                len(np.unique(ts.route(np.einsum("th,eh->te", x, router), PER_TOKEN).experts))
+                * 6
+                * HIDDEN
+                * INNER
+            )
+            for name, call in calls.items():
+                time.sleep(0.03)  # until the last contender's threads stop spinning
+                start = time.perf_counter()
+                results[name] = call(x)
+                seconds[name].append(time.perf_counter() - start)
+            assert np.abs(results["bf16"] - results["torch f32"]).max() < 0.03 * np.abs(results["bf16"]).max()
+        median = {name: np.median(times) for name, times in seconds.items()}
+        speedup = min(median["torch f32"], median["torch bf16"]) / median["bf16"]
+        share = np.median(np.divide(sizes, seconds["bf16"])) / bandwidth
+        print(
+            f"{tokens:6}",
+            *(f"{1e3 * took:10.2f}" for took in median.values()),
+            f" {speedup:.2f}x, {share:.0%}",
+        )
+
+
+if __name__ == "__main__":
+    main()
