@@ -36,7 +36,7 @@ _VIEWS = {
     "overview": "Pool and requests", "latency": "Latency", "step": "One step",
     "speculation": "Speculation", "cost": "Cost", "sweep": "Sweep",
 }  # fmt: skip
-_LANES = 60
+_LANES = 46
 _DRAFTS, _ACCEPTANCES = tuple(range(1, 9)), (0.3, 0.5, 0.7, 0.9)
 
 
