@@ -46,7 +46,7 @@ def picture(chunks, devices, link):
         link_figures(now),
         titled(
             "One device over time. Grey is waiting for a launch or a message",
-            overlap_picture(now, span=max(times.values())),
+            overlap_picture(now, max(times.values())),
         ),
         bars("chunks", "Chunks", {"Simulated on H100s": (times, time_text, "simulated")}, chunks),
     ]

@@ -65,7 +65,7 @@ def _block(program: Program, layer: ShardedLayer) -> None:
     heads, kv_heads, inner = layer.heads // devices, max(layer.kv_heads // devices, 1), layer.inner // devices
     q_width, kv_width = heads * layer.head_dim, kv_heads * layer.head_dim
 
-    def normed(name: str, **more: str) -> str:
+    def normed(name: str, **more: Any) -> str:
         residual: Any = "before" if more else None
         problem = RowOp(rows=_size(rows), width=hidden, dtype=layer.working, residual=residual)
         x = program.add(
@@ -106,7 +106,7 @@ def _ring(program: Program, layer: ShardedLayer) -> None:
     """Queries stay. Each block of keys and values moves on while it is read, and later blocks are masked."""
     devices, device = layer.devices, program.device
     shares = even_shares(layer.tokens, devices)[::-1]  # the last device has the most to do in any case
-    rows, states = spans(shares)[device], {}
+    rows, states = spans(shares)[device], dict[str, Any]()
     q, kv = program.take("q", rows), program.take("kv", rows)
     program.stage = "ring"
     for hop in range(devices):

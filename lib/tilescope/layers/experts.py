@@ -84,7 +84,7 @@ def experts_programs(layer: ExpertsLayer, seed: int, every: bool) -> list[Progra
 def rows_of(layer: ExpertsLayer, chosen: Array) -> Array:
     """[expert]: the tokens that it takes."""
     rows = np.bincount(chosen.ravel(), minlength=layer.experts)
-    return np.asarray(rows.clip(max=layer.expert_limit(len(chosen))))
+    return np.asarray(rows.clip(max=min(layer.expert_limit(len(chosen)) or len(chosen), len(chosen))))
 
 
 def add_depth_score(program: Program, layer: ExpertsLayer, tokens: int) -> None:

@@ -53,7 +53,7 @@ def prepare(experiment: Experiment, progress: Progress = quiet) -> Prepared:
         if key not in _latest:
             _latest.clear()
             sample = sample_to_run(problem)
-            case = CollectiveCase if getattr(problem, "collective", None) else _CASES[problem.op]
+            case: Any = CollectiveCase if getattr(problem, "collective", None) else _CASES[problem.op]
             _latest[key] = Prepared(sample, case(experiment, sample, _file(experiment), progress))
         return _latest[key]
 

@@ -88,7 +88,7 @@ class ShardCase(StepsCase):
 
     def expect_output(self, progress: Progress) -> Expected:
         if self._output is None:
-            found = []
+            found: list[Array] = []
             for tensors, rounding in ((self._whole, False), (self._held, False), (self._held, True)):
                 progress("Computing the unsharded reference", len(found) / 3)
                 found.append(ShardReference(self._layer, tensors, rounding).output())

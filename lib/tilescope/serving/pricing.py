@@ -135,7 +135,9 @@ class Pricer:
     """Times are in microseconds."""
 
     def __init__(self, served: ServedModel, machine: Machine) -> None:
-        self._tokens, self._head = _row_ladders(ServedModel(served.model, served.weights), machine)
+        self._tokens, self._head = _row_ladders(
+            ServedModel(served.whole, served.weights, devices=served.devices), machine
+        )
         self._attention = [
             _AttentionLadder(kind, served.attention(kind), machine) for kind in served.model.kinds
         ]

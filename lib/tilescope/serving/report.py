@@ -60,7 +60,8 @@ def costs(replayed: Replayed) -> dict[str, float | None]:
     samples = np.array([found.samples for found in (*replayed.scenario.classes, STANDARD)])[outcomes.classes]
     inputs = int(outcomes.prompt[finished].sum(dtype=np.int64))
     outputs = int((outcomes.output * samples)[finished].sum())
-    bill = len(devices) * replayed.seconds * prices.device_hour / _HOUR
+    hour = prices.device_hour * replayed.scenario.serving.tensor_parallel
+    bill = len(devices) * replayed.seconds * hour / _HOUR
     api_bill = api_cost(inputs, outputs, prices.api_input, prices.api_output)
     busy = sum(device.busy_seconds for device in devices)
     for_prompts = bill * sum(device.prompt_seconds for device in devices) / (busy or 1)
@@ -74,7 +75,7 @@ def costs(replayed: Replayed) -> dict[str, float | None]:
         "api_cost_per_million_tokens": _ratio(_MILLION * api_bill, inputs + outputs),
         "cost_per_day": _ratio(bill, days),
         "api_cost_per_day": _ratio(api_bill, days),
-        "rent_per_day": float(rented * 24 * prices.device_hour),
+        "rent_per_day": float(rented * 24 * hour),
     }
 
 

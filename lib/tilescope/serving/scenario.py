@@ -38,7 +38,10 @@ class Scenario(Value):
         return self.replace(serving=self.serving.replace(**settings))
 
     def served(self, model: Model) -> ServedModel:
-        return ServedModel(model, self.serving.weights, self.serving.cache_dtype, self.serving.page_size)
+        serving = self.serving
+        return ServedModel(
+            model, serving.weights, serving.cache_dtype, serving.page_size, serving.tensor_parallel
+        )
 
     def draft_for(self, model: Model) -> ServedModel | None:
         return self.served(self.draft_model) if self.draft_model and model == self.model else None
@@ -56,7 +59,7 @@ class Scenario(Value):
         serving, machine = self.serving, get_machine(self.machine, measure=False)
         resident = [served for served in (self.served(model), self.draft_for(model)) if served]
         weights = sum(served.weight_bytes for served in resident)
-        widest = max(n for name, (n, _) in model.matmuls.items() if name != "lm_head")
+        widest = max(n for name, (n, _) in resident[0].model.matmuls.items() if name != "lm_head")
         activations = 2 * serving.max_tokens * (4 * model.hidden_size + 2 * widest)
         logits = 2 * 4 * serving.max_seqs * (model.vocab_size or 0)
         allowed = serving.memory_share * machine.memory_gib * _GIB
@@ -66,6 +69,6 @@ class Scenario(Value):
             raise InputError(
                 f"{model.name} leaves no room for a cache on {machine.name}: its weights take "
                 f"{weights / _GIB:,.1f} GiB of the {allowed / _GIB:,.1f} GiB allowed. Use smaller weights "
-                "such as w4a16, a larger machine, or give pages to size the pool yourself"
+                "such as w4a16, a larger machine or tensor_parallel, or give pages to size the pool yourself"
             )
         return min(pages, MAX_PAGES)

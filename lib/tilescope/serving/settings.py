@@ -7,6 +7,7 @@ from pydantic import model_validator
 from tilescope.spec.errors import InputError
 from tilescope.spec.formats import FormatName
 from tilescope.spec.limits import MAX_BATCH, MAX_LENGTH
+from tilescope.spec.links import MAX_DEVICES
 from tilescope.spec.problem import MatmulFormat
 from tilescope.spec.value import Value, knob
 
@@ -51,6 +52,9 @@ class Serving(Policy):
 
     weights: MatmulFormat = knob("bf16", "Format of the weights, or the bits of weights and activations")
     cache_dtype: FormatName = knob("bf16", "Number format of the KV cache")
+    tensor_parallel: int = knob(
+        1, "Devices that share each layer, by heads and inner columns", ge=1, le=MAX_DEVICES
+    )
     memory_share: float = knob(0.9, "Share of the device's memory that the server may take", gt=0, le=1)
     acceptance: float = knob(0.7, "Chance that a draft token is accepted", ge=0, le=1)
     draft_cost: float = knob(0.1, "With no draft model: a draft step's share of a decode step", ge=0, le=1)

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tilescope.layers.llama import weight_matmul
+from tilescope.serving.sharding import shard_model, typical_rows
 from tilescope.spec.formats import FormatName
 from tilescope.spec.models import LayerKind, Model
-from tilescope.spec.problem import Attention, Matmul, MatmulFormat, Problem, RowOp
+from tilescope.spec.problem import Attention, Matmul, MatmulFormat, Problem, RowOp, Transfer
 
 
 class Part(NamedTuple):
@@ -34,10 +36,15 @@ def phase(q_len: int, sampled: int) -> str:
 class ServedModel:
     """A model as one device holds it."""
 
-    model: Model
+    whole: Model
     weights: MatmulFormat = "bf16"
     cache_dtype: FormatName = "bf16"
     page_size: int = 16
+    devices: int = 1  # that share it, by tensor parallelism
+
+    @cached_property
+    def model(self) -> Model:
+        return shard_model(self.whole, self.devices)
 
     def step(self, sequences: Sequence[Lengths]) -> list[Part]:
         parts = self.token_parts(sum(lengths.q_len for lengths in sequences))
@@ -68,15 +75,18 @@ class ServedModel:
         dtype = "bf16" if self.weights.startswith("w") else self.weights
         return [
             Part("lm_head", weight_matmul(rows, vocabulary, self.model.hidden_size, dtype), 1),
-            Part("sampling", RowOp(kind="softmax", rows=rows, width=vocabulary, dtype="f32"), 1),
+            *self._collective("all_gather", rows * self.devices, vocabulary, 1),
+            Part(
+                "sampling", RowOp(kind="softmax", rows=rows, width=vocabulary * self.devices, dtype="f32"), 1
+            ),
         ]
 
     @property
     def weight_bytes(self) -> int:
-        experts, total = self.model.experts, 0.0
+        total = 0.0
         for name, problem, times in self.token_parts(1) + self.head_parts(1):
             if isinstance(problem, Matmul):
-                copies = experts.count if experts and name.startswith("expert_") else 1
+                copies = problem.matrices
                 if name == "lm_head" and not self.model.tied_embeddings:
                     copies = 2  # the embedding table is as large
                 scale_bits = 16 / problem.group if problem.group else 0
@@ -109,6 +119,7 @@ class ServedModel:
         norm: Any = f"{model.norm}_norm"
         residual = RowOp(kind=norm, rows=tokens, width=model.hidden_size, residual="before")
         yield Part("norm", residual, 2 * model.layers)
+        yield from self._collective("all_reduce", tokens, model.hidden_size, 2 * model.layers)
         for kind in model.kinds:
             # A recurrent layer's own projections are not known, so the commonest kind's stand in for them.
             layers = len(kind.layers) + len(model.recurrent_layers) * (kind is model.kinds[0])
@@ -119,21 +130,29 @@ class ServedModel:
                 yield Part("rope", RowOp(kind="rope", rows=tokens, width=width), len(kind.layers))
 
         expert_layers = len(experts.layers) if experts else 0
-        yield from self._mlp("", tokens, 1, model.layers - expert_layers)
+        yield from self._mlp("", tokens, model.layers - expert_layers)
         if experts:
             yield Part("router", weight_matmul(tokens, *model.matmuls["router"], "bf16"), expert_layers)
-            yield from self._mlp("shared_", tokens, 1, expert_layers)
-            # Tokens choose at random, and the experts that are chosen at all get equal shares.
-            passed_over = (1 - min(experts.per_token / experts.count, 1)) ** tokens
-            chosen = max(1, round(experts.count * (1 - passed_over)))
-            yield from self._mlp("expert_", -(-tokens * experts.per_token // chosen), chosen, expert_layers)
+            yield from self._mlp("shared_", tokens, expert_layers)
+            scores = RowOp(kind="softmax", rows=tokens, width=experts.count, dtype="f32")
+            yield Part("route", scores, expert_layers)
+            rows = typical_rows(tokens, experts.per_token, experts.count)
+            moved = Transfer(rows=sum(rows), width=model.hidden_size)
+            yield Part("dispatch and combine", moved, 2 * expert_layers)
+            yield from self._mlp("expert_", sum(rows), expert_layers, expert_rows=rows)
 
-    def _mlp(self, prefix: str, rows: int, copies: int, layers: int) -> Iterator[Part]:
+    def _collective(self, kind: Any, rows: int, width: int, times: int) -> Iterator[Part]:
+        """Fewer tokens than devices are still shared evenly, so a row is priced as several narrow ones."""
+        if (devices := self.devices) > 1:
+            shape = {"rows": rows * devices, "width": -(-width // devices)}
+            yield Part(kind, Transfer(collective=kind, devices=devices, algorithm="direct", **shape), times)
+
+    def _mlp(self, prefix: str, rows: int, layers: int, **groups: Any) -> Iterator[Part]:
         shapes, gated = self.model.matmuls, self.model.gated_mlp
         if prefix + "down" in shapes:
             for name in (prefix + ("gate_up" if gated else "up"), prefix + "down"):
-                yield Part(name, weight_matmul(rows, *shapes[name], self.weights, batch=copies), layers)
-            activation = RowOp(kind="activation", rows=rows * copies, width=shapes[name][1], gated=gated)
+                yield Part(name, weight_matmul(rows, *shapes[name], self.weights, **groups), layers)
+            activation = RowOp(kind="activation", rows=rows, width=shapes[name][1], gated=gated)
             yield Part(prefix + "activation", activation, layers)
 
 

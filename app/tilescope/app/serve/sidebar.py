@@ -30,7 +30,9 @@ def sidebar(desk: ReplayDesk, sized: Serving) -> list[Block | None]:
 
     generated, continuous = desk.picked["workload"] != OWN, desk[Serving].batching == "continuous"
     arrivals = desk.controls(*["requests", "rate"] * generated, "load")
-    memory = desk.controls("weights", "cache_dtype", "page_size", "pages", pages=sized.pages)
+    memory = desk.controls(
+        "tensor_parallel", "weights", "cache_dtype", "page_size", "pages", pages=sized.pages
+    )
     limits = desk.controls("batching", "max_tokens", "max_seqs", *["prefix_cache"] * continuous, "result_ttl")
     drafts = list(desk.controls("draft_tokens"))
     if desk.scenario.speculates:

@@ -42,7 +42,7 @@ def link_figures(whole: Simulations) -> Block:
     )
 
 
-def overlap_picture(whole: Simulations, **look: float) -> Block:
+def overlap_picture(whole: Simulations, span_us: float = 0) -> Block:
     """One lane for all the cores, with a slice for each step, and one for the links."""
     pieces, operations = [], []
     for place, (name, step) in enumerate(whole.steps.items()):
@@ -61,7 +61,7 @@ def overlap_picture(whole: Simulations, **look: float) -> Block:
         operations.append(Operation(name, start, end))
     lanes = Lane(NONE, 0, "cores"), LINK_LANE
     drawn = Timeline(whole.machine.name, np.concatenate(pieces), lanes, (), tuple(operations), "", 1.0)
-    return timeline_block("overlap", drawn, 130, **look)
+    return timeline_block("overlap", drawn, 130, span=max(span_us, drawn.end_us))
 
 
 def _sweep_card(scene: Scene) -> Block:
