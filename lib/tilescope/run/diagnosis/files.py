@@ -11,7 +11,7 @@ import safetensors.numpy
 from tilescope.check.faults.catalogue import faults
 from tilescope.run.diagnosis.cases import Case, read_case
 from tilescope.run.diagnosis.dumps import by_our_names, check_name, number
-from tilescope.run.diagnosis.probes import Probes
+from tilescope.run.diagnosis.probes import Probes, place_of
 from tilescope.run.diagnosis.verdict import Diagnosis, diagnose_cases
 from tilescope.run.progress import Progress, quiet
 from tilescope.run.request import make_experiment
@@ -164,4 +164,6 @@ def _by_probe(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     for name, array in arrays.items():
         probe, dot, member = name.replace("/", ".").rpartition(".")
         probes.setdefault(probe if dot else name, {})[member if dot else "out"] = array
-    return probes if any("." in name or "/" in name for name in arrays) else {}
+    if not any("." in name or "/" in name for name in arrays):
+        return {}
+    return {name: probes[name] for name in sorted(probes, key=place_of)}  # safetensors keeps no order

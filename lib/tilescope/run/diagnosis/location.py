@@ -37,6 +37,8 @@ def locate(graded: Graded) -> dict[str, str]:
         where["pages, KV tiles"] = "; ".join(traces) or "no single page, tile or key accounts for the error"
     if broken := int((~np.isfinite(case.out)).sum()):
         where["not finite"] = f"{broken:,} of {case.out.size:,} outputs"
+    if not (case.tiles.tile_q and case.tiles.tile_kv):
+        where["tile sizes"] = "Tilescope's defaults, except where tile_q or tile_kv gave the kernel's own"
     return where
 
 

@@ -41,6 +41,11 @@ def kind_of(probe: str) -> str:
     return probe.rpartition("-")[2]
 
 
+def place_of(probe: str) -> tuple[int, str]:
+    kinds = list(_PURPOSES)
+    return kinds.index(probe) if probe in kinds else len(kinds), probe
+
+
 def purpose_of(probe: str) -> str:
     return _PURPOSES.get(kind_of(probe), "")
 
