@@ -3,6 +3,7 @@ from playwright.sync_api import expect
 
 import tilescope as ts
 from servers import running_server
+from tilescope.tune.store import Store
 
 
 @pytest.fixture
@@ -20,9 +21,11 @@ def test_a_search_from_start_to_report(tune, tmp_path):
     tune.set(knob_tile_kv="many")
     expect(tune["message"]).to_contain_text("not a whole number")
     tune.set(knob_tile_kv="16..128", session="<b>mine</b>", budget=4)
-    tune.press("Tune")
-    tune["stop"].click()
-    expect(tune["result"]).to_have_attribute("data-state", "stopped")
+    with Store() as store, store.turn(1):  # as another process on the same problem would, so it cannot finish
+        tune.press("Tune")
+        expect(tune["busy"]).to_contain_text("Waiting for another process")
+        tune.press("Stop")
+        expect(tune["result"]).to_have_attribute("data-state", "stopped")
     tune.press("Resume")
     expect(tune["result"]).to_have_attribute("data-state", "finished")
     assert tune.figure("winner").endswith("s") and "5 measured" in tune["count"].inner_text()

@@ -127,6 +127,7 @@ def test_a_range_of_sizes_holds_its_ends():
         (MLA | {"window": 64}, "ascend910b", {"profile": "pypto-mla"}, "has no mask"),
         (DECODE, "h100", {"batches": range(1, 99), "lengths": range(1, 99)}, "limit is 1,024"),
         (DECODE, "h100", {"batches": "8..2"}, "runs backwards"),
+        (DECODE, "h100", {"lengths": "512, 4,096"}, "no thousands separator"),
         (DECODE, "h100", {"budget": 0}, "budget is 0"),
     ],
 )

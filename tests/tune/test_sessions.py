@@ -50,7 +50,7 @@ def test_only_what_is_new_is_measured():
     assert calls.total() == first.new_samples > 0
     again, calls = counted([16, 32], session="another")
     assert not calls and (again.best, again.reused_samples) == (first.best, first.new_samples)
-    assert counted([16, 32, 128])[1] == {128: 1}
+    assert counted([16, 32, 128])[1] == {128: 2}
     assert counted([16, 32, 8])[0].best.tile_m == 8
 
 

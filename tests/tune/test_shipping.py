@@ -60,7 +60,9 @@ def test_a_table_states_each_buckets_loss():
     options = {"function": kernel, "profile": "triton-matmul", "batches": [16, 32, 128]}
     options["knobs"] = {"BLOCK_N": 64, "BLOCK_K": 32, "GROUP_M": 8, "num_stages": 3, "num_warps": 4}
     experiment = ts.make_experiment(m=1, machine="h100")
-    whole = ts.tune_experiment(experiment, **options).table
+    tuning = ts.tune_experiment(experiment, **options)
+    assert "takes 88% of the current" in wording.headline(tuning) and tuning.main.case.label == "m=16"
+    whole = tuning.table
     assert [(each.schedule.tile_m, each.loss) for each in whole.buckets] == [(16, 0), (32, 0), (128, 0)]
     single = json.loads(export.dispatch_json(ts.tune_experiment(experiment, **options, configs=1)))
     assert [each["parameters"]["BLOCK_M"] for each in single["buckets"]] == [32] * 3

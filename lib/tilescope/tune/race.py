@@ -20,13 +20,13 @@ _MOST = 64  # screened, when there is no budget
 _WORTH_TRYING = 0.01  # the least share of the time that a further candidate must promise to save
 _SCREENING_SECONDS = 20.0  # of samples, after which a slow kernel's screening ends
 _MOST_FAILURES = 24  # beyond one for each candidate that worked
-_HOPELESS = 3.0  # times the best, in one sample
+_HOPELESS = 3.0  # times the best: too slow to fill a place in the final
 _QUALIFYING = 1.2  # times the best, in the quicker of two samples
 _HEATS = range(2, 6)  # the samples that they take
 _HEAT_MARGIN = 0.05  # is added, over the heats so far
 _FINALISTS = 4  # the fastest in the heats
 _FAVOURITES = 2  # join them: survivors that would be preferred in a draw
-_FINAL_ROUNDS = 7, 25
+_FINAL_ROUNDS = 7, 12, 18, 25  # after which it may end; each look is a chance to be wrong
 _STAGE_SECONDS = 4.0  # of samples, after which the heats or the final have only their fewest rounds
 
 
@@ -90,13 +90,11 @@ class Race:
         for repeat in range(2):
             batch = self._sampler.round(batch, SEARCH, repeat)
             pacers = self._sampler.round(pacers, phase, repeat)
-            best = min((self._times(each)[0] for each in batch), default=0.0)
             scores = {each: min(self._times(each)) for each in batch}
             drift = min(self._times(pacers[0], phase)) / self._scores[pacers[0]] if pacers else 1.0
             self._scores |= {each: time / drift for each, time in scores.items()}
             for each in batch:
                 self._outcome.records[each].batch = number
-            batch = [each for each in batch if scores[each] <= _HOPELESS * best]
 
     def _heats(self, field: list[Schedule]) -> list[Schedule]:
         """Returns those that were not shown to be slower, and at least a final's worth, fastest first."""
@@ -130,13 +128,13 @@ class Race:
         finalists = sorted([*survivors[:_FINALISTS], *rivals[:_FAVOURITES]], key=outcome.preference)
         field = list(dict.fromkeys([*baseline, *finalists]))
         phase, deadline = joint_phase("final", field), self._sampler.seconds + _STAGE_SECONDS
-        for repeat in range(_FINAL_ROUNDS[1]):
-            self._sampler.report("Confirming the winner", 0.8 + 0.2 * repeat / _FINAL_ROUNDS[1])
+        for repeat in range(_FINAL_ROUNDS[-1]):
+            self._sampler.report("Confirming the winner", 0.8 + 0.2 * repeat / _FINAL_ROUNDS[-1])
             field = self._sampler.round(field, phase, repeat)
             if not (contenders := [each for each in field if outcome.may_win(each)]):
                 return
             timings = [self._times(each, phase) for each in contenders]
-            if repeat + 1 >= _FINAL_ROUNDS[0]:
+            if repeat + 1 in _FINAL_ROUNDS:
                 tied = tied_for_first(timings, paired=True)
                 spread = exp(np.ptp(paces(timings, paired=True)[tied]))
                 if self._sampler.seconds > deadline or spread <= 1 + MARGIN:

@@ -57,6 +57,12 @@ def knob_name(name: object) -> str:
     return str(name).strip().lower().replace("-", "_")
 
 
+def split_values(text: str) -> list[str]:
+    if grouped := re.search(r"\d+,0\d\d\b", text):
+        raise InputError(f"{grouped[0]} would be two values; write no thousands separator")
+    return split_list(text)
+
+
 def _values_text(values: Any) -> str:
     if isinstance(values, np.ndarray | np.generic):
         values = values.tolist()
@@ -66,7 +72,7 @@ def _values_text(values: Any) -> str:
 def _sizes(text: str) -> list[int]:
     """A list; or a range, which stands for its ends and the powers of two between them."""
     if not (span := SPAN.fullmatch(text)):
-        return [parse_integer("a size", item) for item in split_list(text)]
+        return [parse_integer("a size", item) for item in split_values(text)]
     low, high = (parse_integer("a size", end) for end in span.groups())
     if low > high:
         raise InputError(f"the range {text.strip()} runs backwards; give the lower end first")

@@ -9,12 +9,12 @@ from tilescope.plan.columns import TUPLE_WIDTHS
 from tilescope.sim import resolve
 from tilescope.spec.errors import InputError
 from tilescope.spec.field_text import from_text, to_text
-from tilescope.spec.lengths import parse_integer, split_list
+from tilescope.spec.lengths import parse_integer
 from tilescope.spec.machine import Machine
 from tilescope.spec.problem import Attention, Matmul, Problem
 from tilescope.spec.schedule import AttentionOrder, MatmulOrder, Schedule
 from tilescope.tune.profile import MAX_VALUES, Knob, Operation
-from tilescope.tune.search import SPAN
+from tilescope.tune.search import SPAN, split_values
 
 Row = tuple[Any, ...]  # a value for each knob of a Space
 _SPLITS = ("split_kv", "split_k")
@@ -90,7 +90,7 @@ def read_values(name: str, text: str, op: str, offered: list[Any]) -> list[Any]:
         sizes = offered or [1 << power for power in range(high.bit_length())]
         found = [size for size in sizes if isinstance(size, int) and low <= size <= high]
     else:
-        items = text.split(";") if name in TUPLE_WIDTHS else split_list(text)
+        items = text.split(";") if name in TUPLE_WIDTHS else split_values(text)
         found = [from_text(name, Schedule.model_fields[name], item) for item in items[: MAX_VALUES + 1]]
     if not 0 < len(found) <= MAX_VALUES:
         raise InputError(

@@ -115,6 +115,8 @@ class Tuner:
     def _check_winners(self, progress: Progress) -> None:
         tuning = self.tuning
         checked = tuning.outcomes if self._cases[0].storage else [tuning.main]
+        if self._cases[0].bucket:
+            checked = tuning.outcomes[:1]  # the smallest
         with closing(ProcessBench(None, _CHECK_SECONDS)) as bench:
             identity = bench.identify(progress)
             for outcome in checked:

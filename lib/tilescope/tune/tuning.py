@@ -46,9 +46,11 @@ class Tuning:
 
     @property
     def main(self) -> Outcome:
-        """The winning kind of cache; a layer's main operation; or the largest bucket."""
+        """The winning kind of cache; a layer's main operation; or the bucket that gains most."""
         if points := self.front:
             return front.choose(points).outcome
+        if self.table:
+            return max(self.outcomes, key=lambda each: (each.default_us or 0) / (each.best_us or 1))
         return next((each for each in self.outcomes[::-1] if each.case.is_main), self.outcomes[0])
 
     @property

@@ -1,6 +1,7 @@
 """The sentences that report a tuning, for the terminal, the page and the report alike."""
 
 from collections.abc import Mapping
+from statistics import geometric_mean
 from typing import Any
 
 from tilescope.sim import Simulation, Simulations, compare, simulate, simulate_all
@@ -30,6 +31,19 @@ def knobs_text(outcome: Outcome, schedule: Schedule) -> str:
 
 
 def headline(tuning: Tuning) -> str:
+    pairs = zip(tuning.outcomes, tuning.table.buckets, strict=True) if tuning.table else ()
+    shares = [
+        (1 + its.loss) * one.best_us / one.default_us for one, its in pairs if one.best_us and one.default_us
+    ]
+    if not shares:
+        return _result(tuning)
+    return (
+        f"On average the table takes {geometric_mean(shares):.0%} of the current config's time. "
+        f"At {tuning.main.case.label}, which gains most: {_result(tuning)}"
+    )
+
+
+def _result(tuning: Tuning) -> str:
     best, current = tuning.best_us, tuning.default_us
     if best is None:
         return "No candidate worked."
@@ -139,10 +153,11 @@ def remarks(tuning: Tuning) -> list[str]:
         found.append("Times are sums over the tuned operations, each taken once and on its own.")
     if not tuning.is_measured:
         found.append(_simulation(tuning).error_note)
-    if main.check:
-        found.append(
-            f"The winner's {main.problem.op} tile, run on this CPU: {main.check.reason or 'correct'}."
-        )
+    for outcome in tuning.outcomes:
+        if outcome.check and (outcome.check.reason or outcome is main or outcome.case.bucket):
+            found.append(
+                f"The winner of {outcome.case.label}, run on this CPU: {outcome.check.reason or 'correct'}."
+            )
     if not tuning.is_measured and main.best and main.best.kernel == "library":
         found.append("Tiles are priced as in the vendor's library. For your own kernel, choose its profile.")
     return found
