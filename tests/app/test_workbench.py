@@ -287,3 +287,11 @@ def test_a_new_number_of_threads_is_measured_by_a_worker(visit, tmp_path, monkey
     page.finish()
     assert page.find("result")["state"] == "correct" and page.experiment.schedule.tile_kv == 64
     assert page.bench.scene.machine.cores == 1 and page.bench.scene.machine.accuracy
+
+
+def test_a_sweep_says_when_its_points_are_not_the_librarys_kernel(visit):
+    page = visit("v=1&machine=h100", wait=False)
+    page.use("view", "roofline", wait=False)
+    assert "kernel of your own" in json.dumps(page.find("view_roofline"))
+    page.use("sweep_field", "batch", wait=False)
+    assert "kernel of your own" not in json.dumps(page.find("view_roofline")) and page.find("sweep")

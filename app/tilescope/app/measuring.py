@@ -20,4 +20,4 @@ def await_cpu(jobs: Jobs, experiment: Experiment) -> Block | None:
         return None
     words = f"The simulator first measures this CPU on {counted(threads, 'thread')}, once. {job.status}"
     again = None if job.pending else button("retry_cpu", "Measure again", jobs.retry)
-    return box("sentence", text(words, "bad" if job.error else "muted"), again, key="measuring")
+    return box("line", text(words, "bad" if job.error else "muted"), again, key="measuring")

@@ -13,6 +13,7 @@ from tilescope.app.views.picker import part_picker
 from tilescope.app.wording import bytes_text, error_text, machine_text, share_text, time_text
 from tilescope.plan.defaults import available_threads
 from tilescope.run.sweep import Point, sweep, sweep_values
+from tilescope.sim import Simulation, simulate
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.experiment import fields_for
 from tilescope.spec.field_text import to_text
@@ -86,9 +87,17 @@ def _sweep_cards(scene: Scene) -> tuple[Block, Block | None]:
     caption = (
         "One control changes and the rest stay. The band marks the present value; click a point to take it."
     )
+    simulation = scene.simulation
+    note = simulation.error_note if simulation and field != "machine" else ""
+    if simulation and (own := _own_kernel(scene.part, inner, current)):
+        caption += (
+            " A tile that you set means a kernel of your own;"
+            f" with the vendor's library it takes {time_text(simulation.predicted_us)}."
+        )
+        note = own.error_note
     figures = card(
         "The sweep in figures",
-        scene.simulation.error_note if scene.simulation and field != "machine" else "",
+        note,
         text(job.status, "muted") if job and not job.value else None,
         table(
             "sweep_points",
@@ -104,6 +113,16 @@ def _sweep_cards(scene: Scene) -> tuple[Block, Block | None]:
         tools=[button("measure_sweep", "Measure each on this CPU", measure, style="primary")],
     )
     return card("Sweep", caption, picture, tools=tools), figures
+
+
+def _own_kernel(part: Part, field: str, value: Any) -> Simulation | None:
+    """If setting this field, even to its present value, leaves the vendor's library: what runs instead."""
+    if field not in Schedule.model_fields or part.schedule.kernel != "library":
+        return None
+    with suppress(InputError):  # the sweep notes it beside the value
+        found = simulate(part.problem, part.step.schedule.replace(**{field: value}), part.machine)
+        return None if found.schedule.kernel == "library" else found
+    return None
 
 
 def point_cells(point: Point) -> list[Any]:
