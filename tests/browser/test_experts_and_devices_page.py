@@ -12,9 +12,9 @@ def test_the_row_tile_moves_the_padding(bench):
 
 def test_chunks_hide_the_links_and_a_bad_split_is_refused(bench):
     bench.set(op="devices", scheme="matmul_all_reduce")
-    assert bench.figure("hidden") == "0%"
+    assert bench.figure("hidden_share") == "0%"
     bench.set(chunks=4)
-    assert bench.finish() == "correct" and bench.figure("hidden") != "0%"
-    expect(bench["overlap"]).to_be_visible()
+    assert bench.finish() == "correct" and bench.figure("hidden_share") != "0%"
+    expect(bench["links"]).to_be_visible()
     bench.set(devices=3)
     expect(bench.page.get_by_text("devices may be 1, 2, 4")).to_be_visible()

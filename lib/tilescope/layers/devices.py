@@ -144,17 +144,15 @@ def _overlapped_matmul(program: Program, layer: ShardedLayer) -> None:
     reduce: Collective = "all_reduce" if layer.scheme == "matmul_all_reduce" else "reduce_scatter"
 
     # The links take their steps in order, so no gather may queue behind a sum that waits for its matmul.
-    program.stage, gathered = "gather", []
+    program.stage, gathered = "chunks", []
     for at, rows in enumerate(chunks):
         x = program.take("x", (_share(_size(rows), gatherers, across, rows.start), inputs), f"x {at}")
         shape, peers = (_size(rows), _size(inputs)), range(down, layer.devices, reducers)
         gathered.append(
             program.collective(f"all_gather {at}", "Gather a chunk", "all_gather", x, shape, peers=peers)
         )
-    program.stage = "matmul"
     for at, (rows, x) in enumerate(zip(chunks, gathered, strict=True)):
         program.matmul(f"matmul {at}", "Multiply a chunk", x, w, (_size(rows), _size(outputs), _size(inputs)))
-    program.stage = "reduce"
     for at, rows in enumerate(chunks):
         shape, peers = (_size(rows), _size(outputs)), range(across * reducers, (across + 1) * reducers)
         y = program.collective(f"{reduce} {at}", "Sum a chunk", reduce, f"matmul {at}", shape, peers=peers)

@@ -133,7 +133,7 @@ def _notes(replayed: Replayed) -> list[str]:
     notes = []
     for model in (device.model for device in replayed.devices):
         if model.experts:
-            notes.append(f"{model.name}'s experts are priced as if routing were even.")
+            notes.append(f"{model.name}'s experts are priced as if tokens chose them at random.")
         if model.recurrent_layers:
             notes.append(f"{model.name}'s recurrent layers are priced as projections alone, with no state.")
     return notes

@@ -19,7 +19,7 @@ KINDS: dict[str, tuple[str, str]] = {
     "task": ("a task", "task"),
     "more": ("further tasks, not drawn singly", "task"),
     **STAGES,
-    "step": ("the step's tasks", "task"),
+    "step": ("compute", "task"),
     "latency": ("wait for a message to arrive", "overhead"),
     "send": ("send over the link", "link"),
 }

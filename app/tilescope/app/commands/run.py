@@ -68,6 +68,8 @@ def _report(result: Result) -> str:
     checked = f" Checked {verdict.checked_rows:,} of {verdict.rows:,} rows of {part}."
     tolerance = f"{verdict.kernel_excess:.1%} of its tolerance"
     took = format_us(timing.median_us) + (" for the sample alone," if done.sample else "")
+    if getattr(done.problem, "devices", 1) > 1 and done.steps:
+        took += " with the devices' shards run in turn"
     lines = [
         ("Problem", _describe(result.experiment.problem)),
         (

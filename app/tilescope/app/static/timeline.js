@@ -101,11 +101,15 @@ renderers.timeline = (context) => {
       if (x + pen.measureText(text).width + 4 < gutter + width) pen.fillText(text, x + 4, 9);
       pen.fillRect(x, 3, 1, AXIS - 6);
     }
+    const written = []; // a collective may run beside another step, and their names must not collide
     for (const [name, begin, end] of block.operations) {
       const [left, right] = [begin, end].map((time) => gutter + Math.min(Math.max((time - from) / (to - from), 0), 1) * width);
       pen.fillStyle = colours.muted;
       if (begin > from && begin < to) pen.fillRect(left, AXIS, 0.5, height);
-      if (pen.measureText(name).width + 8 < right - left) pen.fillText(name, left + 4, height - 7);
+      const reach = left + pen.measureText(name).width + 8;
+      if (reach >= right || written.some(([first, last]) => first < reach && left < last)) continue;
+      pen.fillText(name, left + 4, height - 7);
+      written.push([left, reach]);
     }
   }
 

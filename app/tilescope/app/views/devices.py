@@ -37,7 +37,7 @@ def link_figures(whole: Simulations) -> Block:
         "stats",
         stat("The cores work", time_text(max(working, 0)), f"of {time_text(whole.predicted_us)}, simulated"),
         stat("The links work", time_text(whole.link_us), link),
-        stat("Hidden", share_text(whole.hidden_us / whole.link_us), "of the links' time", key="hidden"),
+        stat("Hidden", share_text(whole.hidden_us / whole.link_us), "of the links' time", key="hidden_share"),
         stat("Sent", bytes_text(sent), "through the busiest link", key="sent"),
     )
 
@@ -49,7 +49,7 @@ def overlap_picture(whole: Simulations, span_us: float = 0) -> Block:
         start, end = whole.spans[name]
         if on_links(step.problem):
             piece = step.timeline.slices.copy()
-            piece["lane"] = 1
+            piece["lane"], piece["critical"] = 1, False
         else:
             piece, launch = np.zeros(2, SLICE), float(step.priced.launch[0])
             piece["start_us"], piece["duration_us"] = (0, launch), (launch, end - start - launch)
@@ -61,7 +61,7 @@ def overlap_picture(whole: Simulations, span_us: float = 0) -> Block:
         operations.append(Operation(name, start, end))
     lanes = Lane(NONE, 0, "cores"), LINK_LANE
     drawn = Timeline(whole.machine.name, np.concatenate(pieces), lanes, (), tuple(operations), "", 1.0)
-    return timeline_block("overlap", drawn, 130, span=max(span_us, drawn.end_us))
+    return timeline_block("links", drawn, 130, span=max(span_us, drawn.end_us))
 
 
 def _sweep_card(scene: Scene) -> Block:
@@ -77,7 +77,7 @@ def _sweep_card(scene: Scene) -> Block:
 
     figure = sweep_figure(points, labels[field], machine_text(scene.machine), experiment.value_of(field))
     caption = "Only counts that can work are shown. Click a point to take it."
-    return card("Time against the count", caption, plot("devices_sweep", figure, 260, choose), tools=[switch])
+    return card("Time against the count", caption, plot("devices_times", figure, 260, choose), tools=[switch])
 
 
 def _collectives_card(scene: Scene) -> Block:

@@ -17,7 +17,7 @@ from tilescope.spec.errors import InputError
 from tilescope.spec.experts import ExpertsLayer
 from tilescope.spec.problem import Matmul
 
-_MOST_BANDS, _MOST_EXPERTS, _MOST_LINES = 192, 1024, 48
+_MOST_BANDS, _MOST_EXPERTS = 192, 1024
 _KINDS = {1: ("a token", "task"), 2: ("padding", "overhead")}
 _SWEEPS: dict[str, tuple[str, list[Any]]] = {
     "tile_m": ("Row tile", [16, 32, 64, 128, 256]),
@@ -58,7 +58,7 @@ def load_figures(load: ExpertLoad) -> Block:
             f"of {counted(tiles, 'row tile')} of {load.tile_m}",
             key="padding",
         ),
-        stat("Imbalance", f"{load.imbalance:.1f} times", "the busiest expert over the mean"),
+        stat("Imbalance", f"{load.imbalance:.1f} times", "the busiest over the mean"),
         stat(
             "Weights loaded",
             bytes_text(load.weight_bytes),
@@ -79,7 +79,7 @@ def load_picture(load: ExpertLoad, height: int = 240) -> Block:
     return grid(
         "expert_rows", cells, axis("experts, the busiest first", thinning), axis("row", band),
         kinds={0: ("no tile", "empty"), **_KINDS}, height=height,
-        rowLines=borders.tolist() if len(borders) <= _MOST_LINES else [],
+        rowLines=borders.astype(np.float32),
     )  # fmt: skip
 
 

@@ -65,6 +65,8 @@ def _measured(scene: Scene) -> Block:
     threads = f"{done.threads_used} of {done.threads}" if done.threads_used < done.threads else done.threads
     note = f"{done.isa}, {threads} thread{'s' * (done.threads > 1)}, "
     note += "beside another run" if run.crowded else f"median of {timing.repeats}"
+    if getattr(done.problem, "devices", 1) > 1 and done.steps:
+        note = "all the devices' shards, in turn"
     return stat(label, time_text(done.measured_us), note, "", "measured", hint)
 
 
