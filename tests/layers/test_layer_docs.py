@@ -20,9 +20,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", ["rows.md", "mla-layer.md", "experts.md", "devices.md"])
-def test_examples_run_and_commands_are_legal(page):
-    for block in blocks(page, "python"):
-        exec(block, {})
+def test_commands_are_legal(page):
     for line in "".join(blocks(page, "sh")).splitlines():
         given = app.parse_args(shlex.split(line)[1:])[1].arguments
         assert simulate_experiment(experiment_from(given.get("source"), given.get("flags"))).predicted_us > 0

@@ -12,19 +12,18 @@ from starlette.types import ASGIApp
 
 from tilescope.app.guard import Guard
 from tilescope.app.jobs import shared_workers
-from tilescope.app.page import head_html
+from tilescope.app.page import PAGES, head_html
 from tilescope.app.shipped import shipped
 from tilescope.spec.errors import InputError
 
 HOST, DEFAULT_PORT = "127.0.0.1", 8750
-PAGES = {"": "workbench.py", "/tune": "tune.py", "/serve": "serve.py", "/learn": "learn.py"}  # by path
 _PORTS_TRIED = 20
 _SESSION_SECONDS = 30  # that a closed tab's session is kept, in case it reconnects
 _session_managers: list[Any] = []
 
 
 def build_app(pages: dict[str, Path] | None = None) -> ASGIApp:
-    pages = pages or {path: shipped("notebooks") / name for path, name in PAGES.items()}
+    pages = pages or {path: shipped("notebooks") / f"{title.lower()}.py" for title, path in PAGES.items()}
     builder = marimo.create_asgi_app(quiet=True, session_ttl=_SESSION_SECONDS, html_head=head_html())
     for path, notebook in pages.items():
         builder = builder.with_app(path=path, root=str(notebook), middleware=[_adopt])

@@ -143,7 +143,7 @@ def _rows(columns: Columns, machine: Machine, kernel: Kernel) -> None:
 
 
 def _attention(columns: Columns, sequences: Columns, machine: Machine, kernel: Kernel) -> None:
-    most_rows, most_keys = kernel.tiles[0]
+    most_rows, most_keys = np.full(len(columns.group), kernel.tiles[0][0]), kernel.tiles[0][1]
     packed = np.where(columns.group > kernel.max_group, 1, columns.group)
     if machine.kind == "gpu":
         most_rows = np.minimum(most_rows, _power_of_two(_ACCUMULATOR_FLOATS // columns.value_dim))

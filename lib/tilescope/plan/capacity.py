@@ -87,7 +87,7 @@ def operand_bytes(columns: Columns) -> Ints:
 
 
 def loads_in_flight(columns: Columns, kernel: Kernel) -> Ints:
-    return np.maximum(columns.stages - kernel.spare_stages, 1)
+    return np.asarray(np.maximum(columns.stages - kernel.spare_stages, 1))
 
 
 def shared_bytes(op: str, columns: Columns, kernel: Kernel) -> Any:

@@ -102,7 +102,7 @@ def _schedule_columns(schedules: Sequence[Schedule]) -> Columns:
         blank = (OPEN,) * TUPLE_WIDTHS[name] if name in TUPLE_WIDTHS else OPEN
         found = [blank if value is None else value for value in given]
         if name not in TUPLE_WIDTHS:
-            found = [min(value, UNBOUNDED) for value in found]  # type: ignore[type-var]
+            found = [min(value, UNBOUNDED) for value in found]
         setattr(columns, name, np.array(found, np.int64))
     return columns
 

@@ -275,7 +275,7 @@ def simulate_all(
 class Comparison:
     speedup: float  # of the second over the first
     differences: dict[str, float]  # microseconds that the second takes more, by part or by step; they add up
-    beyond_error: bool | None  # whether the gap exceeds the model's error; None if that is unknown
+    beyond_error: bool | None  # whether the gap exceeds the simulator's error; None if that is unknown
     sentence: str
 
 
@@ -305,7 +305,7 @@ def compare(first: Simulation | Simulations, second: Simulation | Simulations) -
                 causes.append(f"{format_us(abs(change))} {direction} in {words.get(name, name)}")
         size = f"{abs(gap) / first.predicted_us:.0%} {'more' if gap > 0 else 'less'} time"
         sentence = f"{subject} takes {size}: {'; '.join(causes)}."
-        sentence += " That is within the model's error." * (beyond is False)
+        sentence += " That is within the simulator's error." * (beyond is False)
     return Comparison(first.predicted_us / second.predicted_us, differences, beyond, sentence)
 
 

@@ -69,7 +69,7 @@ def why(tuning: Tuning) -> str:
     if stays or not before.current or not before.predicted_us(before.current):
         return f"In simulation it is b{winner.explanation[1:].partition(';')[0]}."
     comparison = compare(simulate(before.problem, before.current, before.machine), winner)
-    sentence = comparison.sentence.removesuffix(" That is within the model's error.")
+    sentence = comparison.sentence.removesuffix(" That is within the simulator's error.")
     sentence = sentence.replace("he second", "he winner")
     if tuning.is_measured and comparison.speedup < 1 + WORTH_SAYING:
         return f"{lead}The simulator does not explain it. In simulation: {sentence}"
