@@ -19,7 +19,7 @@
 
 /* Waking a sleeping thread takes tens of microseconds, so one waits this long for the next call of a burst
  * before it sleeps. */
-#define LINGER_NS 100000
+#define LINGER_NS 300000
 #define KEPT_SCRATCH_BYTES (128u << 20)
 
 /* ---- Scratch ---- */

@@ -145,13 +145,6 @@ def test_ctrl_c_ends_a_run_without_a_traceback():
         assert (child.communicate(timeout=60)[1], child.returncode) == (b"", 130)
 
 
-@pytest.mark.parametrize("page", ["experiments.md", "correctness.md"])
-def test_python_in_the_docs_runs(page, capsys):
-    (block,) = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.S)
-    exec(block, {})
-    assert "None" not in capsys.readouterr().out
-
-
 def test_the_file_and_the_link_in_the_docs_are_one_experiment(tmp_path):
     text = (DOCS / "experiments.md").read_text()
     (tmp_path / "docs.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.S)[1])

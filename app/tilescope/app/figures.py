@@ -13,7 +13,7 @@ from tilescope.sim.pipeline import Floats
 from tilescope.sim.simulation import Roofline
 from tilescope.spec.field_text import to_text
 
-_MARKERS = {  # shape tells the two apart as well as colour does
+MARKERS = {  # shape tells the two apart as well as colour does
     "simulated": {"color": colour("simulated"), "symbol": "diamond", "size": 10},
     "measured": {"color": colour("measured"), "symbol": "circle", "size": 8},
 }
@@ -27,9 +27,9 @@ def roofline_figure(roofline: Roofline, times_us: Mapping[str, float]) -> go.Fig
     giga, unit = (1e3, "TFLOP/s") if roofline.peak_gflops >= 1e4 else (1, "GFLOP/s")
     limits = np.minimum(reach * roofline.memory_gbs, roofline.peak_gflops) / giga
     speeds = {name: roofline.gflops(time) / giga for name, time in times_us.items()}
-    figure = _figure(
-        _log_axis("Arithmetic intensity (FLOP per byte)", reach),
-        _log_axis(f"Speed ({unit})", [*limits, *speeds.values(), 1.1 * limits[-1]]),
+    figure = base_figure(
+        log_axis("Arithmetic intensity (FLOP per byte)", reach),
+        log_axis(f"Speed ({unit})", [*limits, *speeds.values(), 1.1 * limits[-1]]),
     )
     figure.add_scatter(
         x=reach.tolist(), y=limits.tolist(), mode="lines", name="limit", line={"color": colour("overhead")},
@@ -37,7 +37,7 @@ def roofline_figure(roofline: Roofline, times_us: Mapping[str, float]) -> go.Fig
     )  # fmt: skip
     for name, speed in speeds.items():
         figure.add_scatter(
-            x=[here], y=[speed], mode="markers", name=name, marker=_MARKERS[name],
+            x=[here], y=[speed], mode="markers", name=name, marker=MARKERS[name],
             hovertemplate="%{y:,.4~r} " + unit + " at %{x:.3~r} FLOP per byte",
         )  # fmt: skip
     return figure
@@ -46,23 +46,23 @@ def roofline_figure(roofline: Roofline, times_us: Mapping[str, float]) -> go.Fig
 def sweep_figure(points: Sequence[Point], label: str, machine: str, current: Any) -> go.Figure:
     """Each point's customdata is its place in `points`."""
     everything = [time for point in points for time in (point.predicted_us, point.measured_us)]
-    names = [_plain(to_text(point.value)) for point in points]
+    names = [plain_label(to_text(point.value)) for point in points]
     x_axis = {"title": label, "type": "category", "categoryorder": "array", "categoryarray": names}
-    figure = _figure(x_axis | {"range": [-0.5, len(names) - 0.5]}, _log_axis("Time (µs)", everything))
+    figure = base_figure(x_axis | {"range": [-0.5, len(names) - 0.5]}, log_axis("Time (µs)", everything))
     ordered = all(isinstance(point.value, int) for point in points)
     series = {
-        "simulated": (f"simulated on {_plain(machine)}", [point.predicted_us for point in points]),
+        "simulated": (f"simulated on {plain_label(machine)}", [point.predicted_us for point in points]),
         "measured": ("measured on this CPU", [point.measured_us for point in points]),
     }
     for kind, (name, times) in series.items():
         if any(times):
             figure.add_scatter(
                 x=names, y=times, name=name, mode="lines+markers" if ordered else "markers",
-                marker=_MARKERS[kind], line={"color": colour(kind), "width": 1.5},
+                marker=MARKERS[kind], line={"color": colour(kind), "width": 1.5},
                 customdata=list(range(len(points))), hovertemplate="%{x}: %{y:,.4~r} µs",
             )  # fmt: skip
-    if _plain(to_text(current)) in names:
-        place = names.index(_plain(to_text(current)))
+    if plain_label(to_text(current)) in names:
+        place = names.index(plain_label(to_text(current)))
         figure.add_vrect(place - 0.3, place + 0.3, fillcolor=colour("empty"), line_width=0, layer="below")
     return figure
 
@@ -74,26 +74,26 @@ def accuracy_figure(measured_us: Floats, predicted_us: Floats, lines: Sequence[i
         0.7 * min(measured_us.min(), predicted_us.min()),
         1.4 * max(measured_us.max(), predicted_us.max()),
     ]
-    figure = _figure(_log_axis("Measured (µs)", ends), _log_axis("Simulated (µs)", ends))
+    figure = base_figure(log_axis("Measured (µs)", ends), log_axis("Simulated (µs)", ends))
     figure.add_scatter(
         x=ends, y=ends, mode="lines", name="equal", line={"color": colour("overhead")}, hoverinfo="skip"
     )
     figure.add_scatter(
         x=measured_us[shown].tolist(), y=predicted_us[shown].tolist(), mode="markers",
         name="a row of the table" if len(shown) == len(lines) else f"one row in {shown[1]}",
-        marker=_MARKERS["simulated"] | {"size": 6, "opacity": 0.6}, customdata=shown.tolist(),
+        marker=MARKERS["simulated"] | {"size": 6, "opacity": 0.6}, customdata=shown.tolist(),
         text=[f"line {lines[row]}" for row in shown.tolist()],
         hovertemplate="%{text}: measured %{x:,.4~r} µs, simulated %{y:,.4~r} µs<extra></extra>",
     )  # fmt: skip
     return figure
 
 
-def _plain(words: str) -> str:
+def plain_label(words: str) -> str:
     """plotly reads some HTML tags, links among them."""
     return escape(words, quote=False)
 
 
-def _log_axis(title: str, values: Any) -> dict[str, Any]:
+def log_axis(title: str, values: Any) -> dict[str, Any]:
     """Ticks fall on 1, 2 and 5 while there is room. Values that lie close together get a plain axis."""
     found = [value for value in values if value] or [1]
     decades = np.log10(max(found) / min(found))
@@ -103,7 +103,7 @@ def _log_axis(title: str, values: Any) -> dict[str, Any]:
     return {"title": title, "type": "log", "tickformat": ",~r", **ticks}
 
 
-def _figure(x_axis: dict[str, Any], y_axis: dict[str, Any]) -> go.Figure:
+def base_figure(x_axis: dict[str, Any], y_axis: dict[str, Any]) -> go.Figure:
     shared = {"gridcolor": colour("line"), "zeroline": False, "automargin": True, "fixedrange": True}
     return go.Figure(
         layout={

@@ -32,7 +32,7 @@ def frame(title: str, *, toolbar: Panel, controls: Panel, top: Panel, view: Pane
 
 
 def _links(current: str) -> str:
-    """target="_top" asks for a page load, which marimo would otherwise take for a move within its own page."""
+    """target="_top" asks for a page load; marimo would otherwise try to move within its own page."""
     links = (
         f'<a href="{path}/" target="_top"{" aria-current=page" * (title == current)}>{title}</a>'
         for title, path in PAGES.items()

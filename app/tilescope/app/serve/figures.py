@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import plotly.graph_objects as go
 
-from tilescope.app.figures import _figure, _log_axis
+from tilescope.app.figures import base_figure, log_axis
 from tilescope.app.theme import colour
 from tilescope.serving.records import DeviceLog
 from tilescope.serving.report import LATENCIES
@@ -26,7 +26,7 @@ def pool_figure(device: DeviceLog, whole: bool) -> go.Figure:
     total = float(device.settings.pages or 1)
     top = total if whole else min(total, 1.15 * max(1, total - pages["free"].min()))
     times = history.times.tolist()
-    figure = _figure(
+    figure = base_figure(
         _TIME | {"range": [0, times[-1] or 1]},
         {"title": {"text": "Pages", "standoff": 10}, "range": [0, top]} | _TICKS,
     )
@@ -48,8 +48,8 @@ def pool_figure(device: DeviceLog, whole: bool) -> go.Figure:
 
 def latency_figure(curves: Mapping[str, Floats]) -> go.Figure:
     everything = [time for times in curves.values() for time in times]
-    figure = _figure(
-        {"title": "Percentile of requests", "range": [0, 100]}, _log_axis("Simulated time (ms)", everything)
+    figure = base_figure(
+        {"title": "Percentile of requests", "range": [0, 100]}, log_axis("Simulated time (ms)", everything)
     )
     for name, times in curves.items():
         figure.add_scatter(
@@ -62,7 +62,7 @@ def latency_figure(curves: Mapping[str, Floats]) -> go.Figure:
 def throughput_figure(device: DeviceLog) -> go.Figure:
     stride = max(1, len(device.history.rows) // _THROUGHPUT_POINTS)
     times, made = device.history.times[::stride], device.history.column("output_tokens")[::stride]
-    figure = _figure(
+    figure = base_figure(
         _TIME, {"title": {"text": "Output tokens a second", "standoff": 10}, "rangemode": "tozero"} | _TICKS
     )
     figure.add_scatter(
@@ -80,7 +80,7 @@ def speedup_figure(
 ) -> go.Figure:
     """Each point's customdata is its draft length."""
     x_axis = {"title": "Draft length (tokens)", "dtick": 1, "range": [0.8, drafts[-1] + 0.9]}
-    figure = _figure(x_axis, {"title": "Simulated speed-up (times)", "rangemode": "tozero"})
+    figure = base_figure(x_axis, {"title": "Simulated speed-up (times)", "rangemode": "tozero"})
     figure.add_hline(1, line={"color": colour("bad"), "dash": "dot", "width": 1})
     for chance, row in zip(acceptances, gains, strict=True):
         ink = colour("simulated" if chance == chosen else "overhead")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import plotly.graph_objects as go
 
-from tilescope.app.figures import _MARKERS, _figure, _log_axis, _plain
+from tilescope.app.figures import MARKERS, base_figure, log_axis, plain_label
 from tilescope.app.theme import colour
 from tilescope.app.tune.tables import value_cell
 from tilescope.app.wording import bytes_text, error_text, time_text
@@ -30,7 +30,7 @@ def heatmap_figure(grid: Heatmap, x_label: str, y_label: str) -> go.Figure:
         | {"showgrid": False, "range": [-0.5, len(values) - 0.5]}
         for label, values in ((x_label, grid.x), (y_label, grid.y))
     ]
-    figure = _figure(*axes).update_layout(showlegend=False, margin_t=6)
+    figure = base_figure(*axes).update_layout(showlegend=False, margin_t=6)
     times = np.array([[cell.predicted_us for cell in row] for row in grid.cells], float)
     fails = np.array([[bool(cell.reason) for cell in row] for row in grid.cells])
     slowness = np.log(times / np.nanmin(times, initial=np.inf))
@@ -73,7 +73,9 @@ def _label(cell: Cell, has_room: bool) -> str:
 
 def _hover(cell: Cell) -> str:
     times = {"simulated": cell.predicted_us, "measured": cell.measured_us}
-    return _plain(cell.reason) or ", ".join(f"{kind} {time_text(us)}" for kind, us in times.items() if us)
+    return plain_label(cell.reason) or ", ".join(
+        f"{kind} {time_text(us)}" for kind, us in times.items() if us
+    )
 
 
 def measured_points(outcome: Outcome) -> list[Candidate]:
@@ -86,18 +88,18 @@ def agreement_figure(outcome: Outcome, points: Sequence[Candidate]) -> go.Figure
     predicted = np.array([each.predicted_us for each in points], float)
     measured = np.array([each.measured_us for each in points], float)
     axes = [
-        _log_axis(title, values) | {"rangemode": "normal"}
+        log_axis(title, values) | {"rangemode": "normal"}
         for title, values in (("Simulated (µs)", predicted), ("Measured (µs)", measured))
     ]
-    figure, factor = _figure(*axes), float(np.median(measured / predicted))
+    figure, factor = base_figure(*axes), float(np.median(measured / predicted))
     ends = np.array([predicted.min(), predicted.max()])
     figure.add_scatter(
         x=ends.tolist(), y=(factor * ends).tolist(), mode="lines", name=f"{factor:.3g} × simulated",
         line={"color": colour("overhead")}, hoverinfo="skip",
     )  # fmt: skip
     looks = {
-        "others": _MARKERS["measured"] | {"symbol": "circle-open", "size": 7},
-        "ties": _MARKERS["measured"] | {"size": 7},
+        "others": MARKERS["measured"] | {"symbol": "circle-open", "size": 7},
+        "ties": MARKERS["measured"] | {"size": 7},
         "winner": {"color": colour("good"), "symbol": "star", "size": 15},
         "current": {"color": colour("accent"), "symbol": "square-open", "size": 16},
     }
@@ -119,7 +121,7 @@ def front_figure(points: Sequence[Point], kind: str) -> go.Figure:
     """One series for each error, since caches of one format all lose the same."""
     memory = np.array([point.memory_bytes / 2**20 for point in points])
     times = np.array([point.time_us for point in points])
-    figure = _figure(_log_axis("Memory (MiB)", memory), _log_axis(f"Time, {kind} (µs)", times))
+    figure = base_figure(log_axis("Memory (MiB)", memory), log_axis(f"Time, {kind} (µs)", times))
     errors = [error_text(point.error) for point in points]
     symbols = ("circle", "square", "diamond", "triangle-up", "star", "hexagon", "cross", "triangle-down")
     for number, error in enumerate(dict.fromkeys(errors)):
