@@ -17,6 +17,7 @@ from tilescope.run.execution import Execution, execute
 from tilescope.run.layer import step_experiment, steps_of
 from tilescope.run.result import machine_of
 from tilescope.sim import Simulation, Simulations, resolve, simulate
+from tilescope.sim.links import on_links
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.layers import Layer, operation_of
@@ -71,10 +72,8 @@ class Scene:
     @property
     def part(self) -> "Part":
         """The operation that the visitor has chosen; at first a layer's main one."""
-        main = (part for part in self.parts.values() if part.is_main)
-        return self.parts.get(self.desk.options.get("part", "")) or next(
-            main, next(iter(self.parts.values()))
-        )
+        first = min(self.parts.values(), key=lambda part: (not part.is_main, on_links(part.problem)))
+        return self.parts.get(self.desk.options.get("part", ""), first)
 
     @cached_property
     def simulation(self) -> Simulation | Simulations | None:
