@@ -19,11 +19,12 @@ typedef struct {
 typedef struct {
     const matmul_call *call;
     const ts_grid_task *task;
-    bool wide;
-    int step;      /* rows from one panel to the next */
-    int64_t depth; /* of the largest K tile */
-    float *inputs; /* [panel][input_floats]: x, for the current K tile */
-    float *sums;   /* [panel][sum_floats] */
+    bool wide, streamed;
+    int64_t places; /* the task's columns, padded to whole blocks if streamed */
+    int step;       /* rows from one panel to the next */
+    int64_t depth;  /* of the largest K tile */
+    float *inputs;  /* [panel][input_floats]: x, for the current K tile */
+    float *sums;    /* [panel][sum_floats] */
     int64_t input_floats, sum_floats;
     ts_plane planes[2]; /* for a whole K tile, and for the last, which may be narrower */
     stored_tile tiles[2];
@@ -31,7 +32,7 @@ typedef struct {
 } workspace;
 
 /* A K tile sees w as a plane of just its own columns; so does a whole task, if w is transposed. */
-static ts_plane columns_of(const workspace *work, int64_t k_begin, int64_t depth) {
+INLINE ts_plane columns_of(const workspace *work, int64_t k_begin, int64_t depth) {
     const ts_grid_task *task = work->task;
     bool transposed = work->call->transposed;
     ts_plane part = *work->call->w;
@@ -58,14 +59,33 @@ static void lay_out(workspace *work, arena *memory) {
     prefetch_lay_out(&work->ahead, memory, BLOCK_ROWS * (work->planes[0].width / 16 + 2));
 }
 
-/* Makes `count` rows from `first` the tile, and queues `following` rows from `next` for prefetch. */
-static void take_rows(workspace *work, stored_tile *tile, int64_t first, int64_t count, const uint8_t *next,
-                      int64_t following) {
-    const ts_plane *plane = tile->plane;
-    for (int64_t i = 0; i < count; i++) tile->rows[i] = plane_row(plane, 0, 0, first + i);
-    tile_ready(tile, count);
-    for (int64_t i = 0; i < following; i++)
-        prefetch_add(&work->ahead, next + i * plane->row_stride, format_bytes(plane->format, plane->width));
+/* One or two rows are bound by memory, which serves long streams best. So where whole rows of w are read,
+ * they are cut into STREAMS stretches, and each block takes the next rows of every stretch. Returns the row
+ * that comes `place`-th. */
+INLINE int64_t row_at(const workspace *work, int64_t place) {
+    if (!work->streamed) return place;
+    const int run = DOT_SUMS / STREAMS;
+    uint64_t block = (uint64_t)place / DOT_SUMS, within = (uint64_t)place % DOT_SUMS;
+    return within / run * (work->places / STREAMS) + block * run + within % run;
+}
+
+/* A stretch may end early. The rows past the task's last repeat it, and are not stored. */
+INLINE const uint8_t *row_address(const workspace *work, const ts_plane *plane, int64_t k_begin,
+                                  int64_t place) {
+    const ts_grid_task *task = work->task;
+    if (work->call->transposed) return plane_row(plane, 0, 0, k_begin + place);
+    return plane_row(plane, 0, 0, task->column + least(row_at(work, place), task->columns - 1));
+}
+
+/* Queues `count` rows from `place` on, of the K tile that starts at k_begin. */
+static void prefetch_block(workspace *work, int64_t k_begin, int64_t place, int64_t count) {
+    int64_t depth = least(work->depth, work->task->k_end - k_begin);
+    if (depth > 0) {
+        ts_plane plane = columns_of(work, k_begin, depth);
+        for (int64_t i = place; i < least(place + count, work->call->transposed ? depth : work->places); i++)
+            prefetch_add(&work->ahead, row_address(work, &plane, k_begin, i),
+                         format_bytes(plane.format, plane.width));
+    }
     prefetch_start(&work->ahead, ceil_div(work->task->rows, work->step));
 }
 
@@ -92,17 +112,15 @@ static void load_inputs(const workspace *work, const stored_tile *tile, int64_t 
 static void multiply_k_tile(workspace *work, stored_tile *tile, int64_t k_begin, int64_t depth) {
     const ts_grid_task *task = work->task;
     bool transposed = work->call->transposed;
-    int64_t first = transposed ? k_begin : task->column, count = transposed ? depth : task->columns;
+    int64_t count = transposed ? depth : work->places,
+            block_rows = work->wide || transposed ? BLOCK_ROWS : DOT_SUMS;
     load_inputs(work, tile, k_begin, depth);
-    int64_t block_rows = work->wide || transposed ? BLOCK_ROWS : DOT_SUMS; /* few rows take long K tiles */
     for (int64_t block = 0; block < count; block += block_rows) {
-        int64_t size = least(block_rows, count - block), rest = count - block - size;
-        const uint8_t *next = plane_row(tile->plane, 0, 0, first + (rest || transposed ? block + size : 0));
-        if (!rest && k_begin + depth < task->k_end) { /* the next K tile */
-            rest = transposed ? task->k_end - k_begin - depth : count;
-            if (!transposed) next += format_bytes(tile->plane->format, depth);
-        }
-        take_rows(work, tile, first + block, size, next, least(rest, block_rows));
+        int64_t size = least(block_rows, count - block);
+        for (int64_t i = 0; i < size; i++) tile->rows[i] = row_address(work, tile->plane, k_begin, block + i);
+        tile_ready(tile, size);
+        if (block + size < count) prefetch_block(work, k_begin, block + size, block_rows);
+        else prefetch_block(work, k_begin + depth, 0, block_rows);
         for (int row = 0; row < task->rows; row += work->step) {
             panel_shape shape = next_panel(task->rows - row, work->wide);
             float *inputs = work->inputs + row / work->step * work->input_floats;
@@ -130,9 +148,11 @@ static void store_sums(const workspace *work, const stored_tile *tile) {
             panel_store(sums, shape, shape.wide ? &columns : tile, rows, all_ones());
             continue;
         }
-        for (int i = 0; i < shape.rows; i++)
-            for (int column = 0; column < task->columns; column++)
-                rows[i][column] = sums[column * shape.lanes + i];
+        for (int64_t place = 0; place < work->places; place++) {
+            int64_t column = row_at(work, place);
+            for (int i = 0; i < shape.rows && column < task->columns; i++)
+                rows[i][column] = sums[place * shape.lanes + i];
+        }
     }
 }
 
@@ -140,6 +160,8 @@ static int64_t run_task(const void *context, int64_t index) {
     const matmul_call *call = context;
     const ts_grid_task *task = &call->plan->tasks[index];
     workspace work = {.call = call, .task = task, .wide = task->rows > FEW_ROWS};
+    work.streamed = task->rows <= 2 && !call->transposed && call->plan->tile_k >= call->k;
+    work.places = round_up(task->columns, work.streamed ? DOT_SUMS : 1);
     work.step = work.wide ? PANEL : 4;
     work.depth = least(call->plan->tile_k, task->k_end - task->k_begin);
     arena memory = {0};

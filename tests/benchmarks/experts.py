@@ -1,4 +1,4 @@
-"""A block of experts at decode batch sizes, against a per-expert torch loop and against the memory limit.
+"""The grouped matmul and a block of experts, against a per-expert torch loop and the memory limit.
 
 python tests/benchmarks/experts.py
 
@@ -25,7 +25,7 @@ sys.path.append(str(peers.FOLDER))
 import torch
 
 EXPERTS, PER_TOKEN, HIDDEN, INNER = 64, 8, 2048, 768
-BATCHES, REPEATS = (1, 4, 16, 64), 5
+BATCHES, REPEATS = (1, 4, 16, 64), 7
 
 
 def torch_loop(weights, x):
@@ -42,59 +42,79 @@ def torch_loop(weights, x):
     return out.numpy()
 
 
-def contenders():
-    def drawn(*shape):
-        return torch.randn(shape) * shape[-1] ** -0.5
-
-    router = {"gate.weight": drawn(EXPERTS, HIDDEN)}
-    matrices = {
-        "experts.gate_up_proj": drawn(EXPERTS, 2 * INNER, HIDDEN),
-        "experts.down_proj": drawn(EXPERTS, HIDDEN, INNER),
-    }
-    narrow = router | {name: matrix.bfloat16() for name, matrix in matrices.items()}
-    calls = {"torch f32": partial(torch_loop, router | matrices), "torch bf16": partial(torch_loop, narrow)}
-    for dtype in ("bf16", "w8a8", "w4a8"):
-        layer = ts.ExpertsLayer(experts=EXPERTS, per_token=PER_TOKEN, hidden=HIDDEN, inner=INNER, dtype=dtype)
-        calls[dtype] = ts.ExpertsRunner(layer, narrow)
-    return router["gate.weight"].numpy(), calls
-
-
-def main():
-    rng, (router, calls), bandwidth = (
-        np.random.default_rng(0),
-        contenders(),
-        measure_limits(available_threads())["memory"],
+def torch_matmuls(weights, x, rows):
+    parts = torch.from_numpy(x).to(weights.dtype).split(rows)
+    return torch.cat(
+        [torch.nn.functional.linear(part, weights[expert]) for expert, part in enumerate(parts) if len(part)]
     )
-    print(f"Measured milliseconds. Memory reads at {bandwidth / 1e9:.1f} GB/s.")
+
+
+def race(title, calls, draw, bandwidth):
+    """draw(tokens) gives a call's arguments, and the bytes of bf16 weights that it must read."""
     print(
-        f"{'tokens':>6}",
+        f"\n{title}\n{'tokens':>6}",
         *(f"{name:>10}" for name in calls),
-        " bf16 over the faster torch, and share of the limit",
+        " bf16 over the faster torch; share of the limit",
     )
     for tokens in BATCHES:
         seconds, sizes = {name: [] for name in calls}, []
         for _ in range(REPEATS):
-            x, results = rng.standard_normal((tokens, HIDDEN), np.float32), {}
-            sizes.append(
-                len(np.unique(ts.route(np.einsum("th,eh->te", x, router), PER_TOKEN).experts))
-                * 6
-                * HIDDEN
-                * INNER
-            )
+            (arguments, size), results = draw(tokens), {}
+            sizes.append(size)
             for name, call in calls.items():
                 time.sleep(0.03)  # until the last contender's threads stop spinning
+                call(*draw(tokens)[0])  # wakes this one's, on other experts
                 start = time.perf_counter()
-                results[name] = call(x)
+                results[name] = call(*arguments)
                 seconds[name].append(time.perf_counter() - start)
-            assert np.abs(results["bf16"] - results["torch f32"]).max() < 0.03 * np.abs(results["bf16"]).max()
+            error = np.abs(results["bf16"] - np.asarray(results["torch f32"])).max()
+            assert error < 0.03 * np.abs(results["bf16"]).max()
         median = {name: np.median(times) for name, times in seconds.items()}
         speedup = min(median["torch f32"], median["torch bf16"]) / median["bf16"]
         share = np.median(np.divide(sizes, seconds["bf16"])) / bandwidth
         print(
             f"{tokens:6}",
             *(f"{1e3 * took:10.2f}" for took in median.values()),
-            f" {speedup:.2f}x, {share:.0%}",
+            f" {speedup:.2f}x; {share:.0%}",
         )
+
+
+def main():
+    rng, bandwidth = np.random.default_rng(0), measure_limits(available_threads())["memory"]
+    print(f"Measured milliseconds. Memory reads at {bandwidth / 1e9:.1f} GB/s.")
+
+    def drawn(*shape):
+        return torch.randn(shape) * shape[-1] ** -0.5
+
+    router, up = drawn(EXPERTS, HIDDEN), drawn(EXPERTS, 2 * INNER, HIDDEN)
+    wide = {"experts.gate_up_proj": up, "experts.down_proj": drawn(EXPERTS, HIDDEN, INNER)}
+    narrow = {name: matrix.bfloat16() for name, matrix in wide.items()}
+
+    def routed(tokens):
+        x = rng.standard_normal((tokens, HIDDEN), np.float32)
+        chosen = ts.route(np.einsum("th,eh->te", x, router.numpy()), PER_TOKEN).experts
+        return x, np.bincount(chosen.ravel(), minlength=EXPERTS)
+
+    def for_matmul(tokens):
+        rows = routed(tokens)[1]
+        x = rng.standard_normal((rows.sum(), HIDDEN), np.float32)
+        return (x, rows.tolist()), np.count_nonzero(rows) * 4 * HIDDEN * INNER
+
+    def for_block(tokens):
+        x, rows = routed(tokens)
+        return (x,), np.count_nonzero(rows) * 6 * HIDDEN * INNER
+
+    narrow_up = narrow["experts.gate_up_proj"]
+    calls = {"torch f32": partial(torch_matmuls, up), "torch bf16": partial(torch_matmuls, narrow_up)}
+    calls["bf16"] = lambda x, rows: ts.matmul(x, narrow_up, expert_rows=rows)
+    race("The grouped matmul of the up projection", calls, for_matmul, bandwidth)
+
+    wide["gate.weight"] = narrow["gate.weight"] = router
+    calls = {"torch f32": partial(torch_loop, wide), "torch bf16": partial(torch_loop, narrow)}
+    for dtype in ("bf16", "w8a8", "w4a8"):
+        layer = ts.ExpertsLayer(experts=EXPERTS, per_token=PER_TOKEN, hidden=HIDDEN, inner=INNER, dtype=dtype)
+        calls[dtype] = ts.ExpertsRunner(layer, narrow)
+    race("The whole block", calls, for_block, bandwidth)
 
 
 if __name__ == "__main__":
