@@ -2,7 +2,8 @@
 #include "panels.h"
 
 #define BROADCAST_SUMS 12 /* + 2 vectors + 1 broadcast = 15 of AVX2's 16 registers */
-#define TURN_STEPS 4      /* of a broadcast block, for each line that it prefetches */
+#define TURN_STEPS 4      /* of a broadcast block, between prefetches */
+#define TURN_LINES 2      /* enough for 16 rows on a 16-bit cache */
 #define OUTPUT_KEYS 64    /* that a narrow panel sums at a time, so that they stay in L1 */
 
 INLINE int column_of(const stored_tile *tile, int vector) {
@@ -161,7 +162,7 @@ INLINE void broadcast_block(int items, int across, const broadcast_operands *in,
     const float *scalars = in->scalars + first * in->item_stride, *vectors = in->vectors;
     int64_t steps = in->steps;
     for (; steps >= TURN_STEPS; steps -= TURN_STEPS) {
-        prefetch_turn(ahead);
+        UNROLL for (int line = 0; line < TURN_LINES; line++) prefetch_turn(ahead);
         UNROLL for (int i = 0; i < TURN_STEPS; i++, scalars += in->step_stride, vectors += across * LANES) {
             broadcast_step(items, across, sums, scalars, in->item_stride, vectors);
         }
@@ -179,10 +180,11 @@ INLINE void broadcast_block(int items, int across, const broadcast_operands *in,
     }
 }
 
-/* Leftover items go to at most three smaller instances of the same block, or four after a block of 12. */
+/* Leftover items go to smaller instances of the same block. */
 INLINE void broadcast_items(int across, broadcast_operands in, int64_t items, prefetcher *fetcher) {
     const int whole = BROADCAST_SUMS / across;
-    prefetch_cursor ahead = prefetch_take(fetcher, (items / whole + 4) * (in.steps / TURN_STEPS));
+    int64_t rest = items % whole, blocks = items / whole + rest / 4 + rest / 2 % 2 + rest % 2;
+    prefetch_cursor ahead = prefetch_take(fetcher, blocks * (in.steps / TURN_STEPS) * TURN_LINES);
     int64_t item = 0;
     /* Two blocks of 4 fill the FMA pipes; a block of 6 and one of 2 would not. */
     for (; items - item >= whole && items - item != 8; item += whole)
