@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import peers
 
 sys.path.append(str(peers.FOLDER))
+os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which transformers may do first
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

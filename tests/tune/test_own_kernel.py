@@ -117,8 +117,7 @@ def test_a_kernel_that_never_works_is_given_up_on_and_tried_again_next_time():
     assert mended.measured == 5 and mended.best == failed.main.current
 
 
-def test_the_triton_example_in_the_interpreter(need_module, monkeypatch, tmp_path):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def test_the_triton_example_in_the_interpreter(need_module, tmp_path):
     need_module("triton"), need_module("torch")
     measure = runpy.run_path(str(EXAMPLE))["measure"]
     ragged = {"kv_len": (37, 0, 20), "q_len": (9, 1, 1), "heads": 6, "head_dim": 16, "page_size": 7}
