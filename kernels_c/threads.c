@@ -76,6 +76,31 @@ bool arena_open(arena *sized) {
 
 /* ---- Pool ---- */
 
+#ifdef __linux__
+typedef cpu_set_t core_set;
+
+/* The caller's cores, which may have changed since the workers started, less the one that it is on. In a
+ * virtual machine the scheduler often leaves a woken thread on its waker's core while another is idle. */
+static core_set cores_for_workers(void) {
+    core_set cores = {0};
+    sched_getaffinity(0, sizeof cores, &cores);
+    int own = sched_getcpu();
+    if (own >= 0 && CPU_COUNT(&cores) > 1) CPU_CLR(own, &cores);
+    return cores;
+}
+
+static void move_to(const core_set *cores) {
+    static _Thread_local core_set followed;
+    if (CPU_EQUAL(&followed, cores)) return;
+    followed = *cores;
+    sched_setaffinity(0, sizeof followed, &followed);
+}
+#else
+typedef int core_set;
+static core_set cores_for_workers(void) { return 0; }
+static void move_to(const core_set *cores) { (void)cores; }
+#endif
+
 typedef struct {
     ts_task_function *function;
     const void *context;
@@ -84,9 +109,6 @@ typedef struct {
     int threads, joined;
     atomic_int_fast64_t next;
     atomic_int failed;
-#ifdef __linux__
-    cpu_set_t cores; /* the caller's, which may have changed since the workers started */
-#endif
 } job;
 
 static struct {
@@ -94,6 +116,7 @@ static struct {
     pthread_cond_t posted, finished;
     job *open; /* may still be joined */
     int workers;
+    core_set cores; /* on which workers may run */
     atomic_uint jobs_posted, busy;
 } pool;
 
@@ -119,34 +142,24 @@ static void linger_while(atomic_uint *counter, unsigned value, bool equal) {
     }
 }
 
-static void follow_affinity(const job *work) {
-#ifdef __linux__
-    static _Thread_local cpu_set_t followed;
-    if (CPU_EQUAL(&followed, &work->cores)) return;
-    followed = work->cores;
-    sched_setaffinity(0, sizeof followed, &followed);
-#else
-    (void)work;
-#endif
-}
-
 static void *worker(void *unused) {
     for (unsigned seen = 0;;) {
-        linger_while(&pool.jobs_posted, seen, true);
         pthread_mutex_lock(&pool.lock);
         while (pool.jobs_posted == seen) pthread_cond_wait(&pool.posted, &pool.lock);
         seen = pool.jobs_posted;
         job *work = pool.open;
         int thread = work && work->joined < work->threads ? work->joined++ : 0;
         pool.busy += thread > 0;
+        core_set cores = pool.cores;
         pthread_mutex_unlock(&pool.lock);
-        if (!thread) continue;
+        move_to(&cores);
+        if (!thread) continue; /* not needed, so straight back to sleep */
 
-        follow_affinity(work);
         work_on(work, thread);
         pthread_mutex_lock(&pool.lock);
         if (--pool.busy == 0) pthread_cond_signal(&pool.finished);
         pthread_mutex_unlock(&pool.lock);
+        linger_while(&pool.jobs_posted, seen, true);
     }
     return unused;
 }
@@ -193,15 +206,15 @@ int ts_run_tasks(ts_task_function *function, const void *context, int64_t count,
         work_on(&work, 0);
         return work.failed;
     }
-#ifdef __linux__
-    sched_getaffinity(0, sizeof work.cores, &work.cores);
-#endif
+    core_set cores = cores_for_workers();
     if (pool.workers < threads - 1) start_workers(threads - 1);
     pthread_mutex_lock(&pool.lock);
     pool.open = &work;
+    pool.cores = cores;
     pool.jobs_posted++;
     pthread_mutex_unlock(&pool.lock);
-    pthread_cond_broadcast(&pool.posted);
+    /* An earlier call may have started many more workers than this one needs. */
+    for (int woken = 1; woken < threads; woken++) pthread_cond_signal(&pool.posted);
 
     work_on(&work, 0);
 
