@@ -5,6 +5,7 @@ own shape. Only what cannot change a bit (task_heads, order) looks at batch-mate
 """
 
 import os
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ _SHORTEST_SPLIT = 256  # keys
 _LONG_SPLIT = 1024  # keys; loading Q and merging then cost about 2% of a task
 _UNSPLIT_TASKS = 64  # a sequence with more query tiles times KV heads than this needs no split
 _WIDE_HEADS = 384  # Q plus output columns; past this, 256 rows of them crowd a 512 KiB L2
+_STREAMED_ROWS = 4  # so few rows only stream float weights, which goes fastest in long stretches
+_LONGEST_STRETCH = 1536  # rows of weights
 
 
 def available_threads() -> int:
@@ -39,11 +42,11 @@ def automatic_split(q_tiles: Any, keys: Any, kv_heads: Any) -> Ints:
 
 def cpu_schedule(problem: Problem, threads: int | None = None) -> Schedule:
     """split_kv stays open: each sequence gets its own, from `automatic_split`."""
-    wanted_tasks = _TASKS_PER_THREAD * (threads or available_threads())
+    threads = threads or available_threads()
     if isinstance(problem, Attention):
-        return _attention(problem, wanted_tasks)
+        return _attention(problem, _TASKS_PER_THREAD * threads)
     if isinstance(problem, Matmul):
-        return _matmul(problem, wanted_tasks)
+        return _matmul(problem, threads)
     return Schedule(tile_m=max(1, min(problem.rows, (1 << 15) // problem.width)), tile_n=problem.width)
 
 
@@ -59,12 +62,19 @@ def _attention(problem: Attention, wanted_tasks: int) -> Schedule:
     return Schedule(tile_q=tile_q, tile_kv=64, task_heads=task_heads, order="heads")
 
 
-def _matmul(problem: Matmul, wanted_tasks: int) -> Schedule:
+def _matmul(problem: Matmul, threads: int) -> Schedule:
     groups = problem.expert_rows or (problem.m,)
     longest, products = max(groups), problem.batch * (len(groups) - groups.count(0))
     tile_m = ceil_div(longest, ceil_div(longest, 256))
-    column_tasks = ceil_div(2 * wanted_tasks, products * ceil_div(longest, tile_m))
-    tile_n = min(1024 if problem.transpose_w else 256, round_up(ceil_div(problem.n, column_tasks), 64))
+    row_tiles = products * ceil_div(longest, tile_m)
+    if longest <= _STREAMED_ROWS and problem.weight_bits > 8 and not problem.transpose_w:
+        # Equal stretches, as long as they can be while every thread gets as many as the others.
+        in_step = threads // gcd(threads, row_tiles)
+        column_tasks = round_up(ceil_div(problem.n, _LONGEST_STRETCH), in_step)
+        tile_n = round_up(ceil_div(problem.n, column_tasks), 16)
+    else:
+        column_tasks = ceil_div(2 * _TASKS_PER_THREAD * threads, row_tiles)
+        tile_n = min(1024 if problem.transpose_w else 256, round_up(ceil_div(problem.n, column_tasks), 64))
     # Long stretches of weights stream fastest. Only many float rows need a decoded tile that stays in L2.
     decoded = problem.activation_bits > 8 and tile_m > FEW_ROWS
     tile_k = 1024 if decoded else 16384 if tile_m <= 4 else 4096
