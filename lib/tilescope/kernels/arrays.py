@@ -35,7 +35,7 @@ def as_array(name: str, given: Any) -> Array:
 
 
 def is_float(array: Array) -> bool:
-    return array.dtype.kind == "f" or "float" in array.dtype.name  # the latter for ml_dtypes
+    return array.dtype.kind == "f" or "float" in array.dtype.type.__name__  # the latter for ml_dtypes
 
 
 def numbers(name: str, given: Any) -> Array:

@@ -1,8 +1,8 @@
 """A matmul made ready for C: its plan in waves, and calls that can be run again on the same arrays."""
 
-from collections.abc import Iterable, Iterator
+import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from tilescope.kernels.arrays import (
     check_size,
     contiguous,
 )
-from tilescope.kernels.native import BYTES, FLOATS, FORMAT_CODES, Wave, ffi, pointer
+from tilescope.kernels.grid_waves import GridWaves
+from tilescope.kernels.native import BYTES, FLOATS, FORMAT_CODES, ffi, pointer
 from tilescope.kernels.weights import PackedWeights, check_matrix, check_zero_point
 from tilescope.plan.grid import plan_grid
 from tilescope.spec.errors import InputError
@@ -26,74 +27,75 @@ from tilescope.spec.schedule import Schedule
 _INT8, _INT32 = np.dtype(np.int8), np.dtype(np.int32)
 _SAFE_INPUTS = 131_000  # a sum of this many products of int8 values fits int32, even with a step's rounding
 _WAVE_WORK = 4e10  # multiply-adds for each thread between two chances to hear Ctrl-C
-_WAVE_TASKS = 1 << 18
 
+Shape = tuple[int, ...]
 ExpertRows = tuple[int, ...] | None
 
 
-class _Launch:
+class _Launch(NamedTuple):
     """A matmul plan made ready for C."""
 
-    def __init__(self, problem: Matmul, schedule: Schedule | None, threads: int, exact: bool) -> None:
-        self.plan = plan = plan_grid(problem, schedule, threads)
-        if exact and plan.tile[2] > _SAFE_INPUTS:
-            self.plan = plan = plan_grid(problem, plan.schedule.replace(split_k=1 << 16), threads)
-        self.shape = plan.grid[2], problem.batch, problem.m, problem.n
-        size = 4 * plan.grid[2] * problem.batch * problem.m * problem.n
-        check_size("the result", size)
-        if plan.grid[2] > 1:
-            check_size("the partial results; use a larger split_k. They", size, MAX_SCRATCH_BYTES)
-        # Under four rows, loading the weights is the cost.
-        rows = sum(max(count, 4) for count in problem.expert_rows or (problem.m,) if count)
-        self.threads = native.threads_worth(threads, problem.batch * rows * problem.n * problem.k)
-        self._fields = {
-            "tile_k": plan.tile_k, "threads": self.threads, "n": problem.n,
-            "rows": problem.batch * problem.m, "batch_rows": 0 if problem.expert_rows else problem.m,
-            "integer_x": problem.activation_bits == 8, "exact": exact,
-        }  # fmt: skip
-        task_work = plan.tile[0] * plan.tile[1] * plan.tile[2]
-        self._wave_tasks = min(_WAVE_TASKS, threads * max(4, int(_WAVE_WORK / task_work)))
-        self._only_wave = tuple(self._expand()) if plan.task_count <= self._wave_tasks else None
+    waves: GridWaves
+    shape: tuple[int, int, int, int]  # of the result: splits, batch, M, N
+    threads: int
+    experts: Array | None = None  # those that have rows; the waves were planned for them alone
 
-    def waves(self) -> Iterable[Wave]:
-        return self._only_wave or self._expand()
+    def run(self, kernel: Any, *arguments: Any) -> None:
+        waves = self.waves if self.experts is None else self.waves.on_experts(self.experts)
+        native.run_waves(kernel, waves, *arguments)
 
-    def _expand(self) -> Iterator[Wave]:
-        for begin in range(0, self.plan.task_count, self._wave_tasks):
-            tasks = self.plan.tasks(begin, begin + self._wave_tasks)
-            fields = self._fields | {"tasks": pointer(tasks), "task_count": len(tasks)}
-            yield Wave(tasks, ffi.new("ts_matmul_plan *", fields))
+
+def _launch(x_shape: Shape, w_shape: Shape, expert_rows: ExpertRows, *settings: Any) -> _Launch:
+    """In decode each call routes anew, but the counts of the busy experts repeat, and so can their plan."""
+    if expert_rows is None:
+        return _planned(x_shape, w_shape, None, *settings)
+    if len(x_shape) != 2 or w_shape != (len(expert_rows), *w_shape[-2:-1], x_shape[-1]):
+        raise InputError(
+            f"x is {x_shape} and w is {w_shape}, but with {len(expert_rows)} expert_rows they must be "
+            f"[M, K] and [{len(expert_rows)}, N, K]"
+        )
+    busy = [expert for expert, rows in enumerate(expert_rows) if rows] or [0]
+    counts = tuple(filter(None, expert_rows)) or (0,)
+    waves, shape, threads, _ = _planned(x_shape, (len(busy), *w_shape[1:]), counts, *settings)
+    return _Launch(waves, shape, threads, np.array(busy, np.int32))
 
 
 @lru_cache(maxsize=256)
-def _launch(
-    x_shape: tuple[int, ...],
-    w_shape: tuple[int, ...],
+def _planned(
+    x_shape: Shape,
+    w_shape: Shape,
+    expert_rows: ExpertRows,
     dtype: Any,
     schedule: Schedule | None,
     threads: int,
-    exact: bool = False,
-    transposed: bool = False,
-    expert_rows: ExpertRows = None,
+    exact: bool,
+    transposed: bool,
 ) -> _Launch:
     check_matrix("x", x_shape, "M, K")
     check_matrix("w", w_shape, "N, K")
-    if expert_rows is not None:
-        if len(x_shape) != 2 or w_shape != (len(expert_rows), w_shape[-2], x_shape[-1]):
-            raise InputError(
-                f"x is {x_shape} and w is {w_shape}, but with {len(expert_rows)} expert_rows they must be "
-                f"[M, K] and [{len(expert_rows)}, N, K]"
-            )
-    elif x_shape[-1] != w_shape[-1] or x_shape[:-2] != w_shape[:-2]:
+    if expert_rows is None and (x_shape[-1] != w_shape[-1] or x_shape[:-2] != w_shape[:-2]):
         raise InputError(
             f"x is {x_shape} and w is {w_shape}, but they must be [M, K] and [N, K], with one batch"
         )
-    batch = x_shape[0] if len(x_shape) == 3 else 1
-    *_, m, k = x_shape
-    problem = Matmul(
-        m=m, n=w_shape[-2], k=k, batch=batch, dtype=dtype, transpose_w=transposed, expert_rows=expert_rows
-    )
-    return _Launch(problem, schedule, threads, exact)
+    batch, (m, k), n = x_shape[0] if len(x_shape) == 3 else 1, x_shape[-2:], w_shape[-2]
+    problem = Matmul(m=m, n=n, k=k, batch=batch, dtype=dtype, transpose_w=transposed, expert_rows=expert_rows)
+    plan = plan_grid(problem, schedule, threads)
+    if exact and plan.tile[2] > _SAFE_INPUTS:
+        plan = plan_grid(problem, plan.schedule.replace(split_k=1 << 16), threads)
+    splits = plan.grid[2]
+    size = 4 * splits * batch * m * n
+    check_size("the result", size)
+    if splits > 1:
+        check_size("the partial results; use a larger split_k. They", size, MAX_SCRATCH_BYTES)
+
+    rows = sum(max(count, 4) for count in expert_rows or (m,))  # under four, loading the weights is the cost
+    used_threads = native.threads_worth(threads, batch * rows * n * k)
+    fields = {
+        "tile_k": plan.tile_k, "threads": used_threads, "n": n, "rows": batch * m,
+        "batch_rows": 0 if expert_rows else m, "integer_x": problem.activation_bits == 8, "exact": exact,
+    }  # fmt: skip
+    wave_tasks = threads * max(4, int(_WAVE_WORK / math.prod(plan.tile)))
+    return _Launch(GridWaves(plan, wave_tasks, "ts_matmul_plan", fields), (splits, batch, m, n), used_threads)
 
 
 def as_int32(sums: Array) -> Array:
@@ -119,7 +121,7 @@ class PlainCall:
             w = contiguous(w, dtype)
         transposed = w.ndim > 1 and w.strides[-1] != w.itemsize and w.shape[-1] > 1
         self._launch = _launch(
-            x.shape, w.shape, FLOAT_FORMATS[dtype], schedule, threads, False, transposed, expert_rows
+            x.shape, w.shape, expert_rows, FLOAT_FORMATS[dtype], schedule, threads, False, transposed
         )
         plane = ffi.new("ts_plane *")
         plane.codes, plane.format = pointer(w), FORMAT_CODES[FLOAT_FORMATS[dtype]]
@@ -130,7 +132,7 @@ class PlainCall:
 
     def run(self) -> Array:
         """[batch, M, N]. The next run may overwrite it."""
-        native.run_waves(self._kernel, self._launch.waves(), *self._arguments)
+        self._launch.run(self._kernel, *self._arguments)
         return _joined(self._out)
 
 
@@ -152,7 +154,7 @@ class PackedCall:
         integer = are_codes or activations is not None
         exact = are_codes and w._plain_codes and scale is None and zero is None
         dtype = f"w{w.bits}a{8 if integer else 16}"
-        self._launch = launch = _launch(x.shape, w.shape, dtype, schedule, threads, exact, False, expert_rows)
+        self._launch = launch = _launch(x.shape, w.shape, expert_rows, dtype, schedule, threads, exact, False)
         row_shape, rows = x.shape[:-1], x.size // x.shape[-1]
 
         given = scale is not None
@@ -185,7 +187,7 @@ class PackedCall:
     def run(self) -> Array:
         kernels = self._w._build
         native.succeeded(kernels.pack_activations(*self._packing))
-        native.run_waves(kernels.packed_matmul, self._launch.waves(), *self._arguments)
+        self._launch.run(kernels.packed_matmul, *self._arguments)
         y = _joined(self._out)
         if self._zero is not None:
             offsets = self._zero if self._scale is None else self._zero * self._scale

@@ -92,12 +92,11 @@ def combine(results: Any, places: Any, gates: Any) -> Array:
     if results.ndim != 2 or first_outside(places.ravel(), -1, len(results)) is not None:
         raise InputError(f"results has shape {results.shape}, but must be [rows, width], with every place")
     gates = broadcast("gates", gates, places.shape, "tokens, per_token", finite=False)
-    total = np.zeros((len(places), results.shape[1]), F32)
-    for rows, weights in zip(places.T, gates.T, strict=True) if len(results) else ():
-        taken = results.take(rows, axis=0).astype(F32, copy=False)
-        taken *= weights[:, None]
-        taken[rows < 0] = 0
-        total += taken
+    if not len(results):
+        return np.zeros((len(places), results.shape[1]), F32)
+    taken, dropped = results.take(places, axis=0).astype(F32, copy=False), places < 0
+    taken[dropped] = gates[dropped] = 0
+    total: Array = np.einsum("tc,tcw->tw", gates, taken)
     return total
 
 

@@ -1,7 +1,7 @@
 """One call of the row kernel: its operands as C sees them, and its plan's tasks."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ import numpy as np
 
 from tilescope.kernels import native
 from tilescope.kernels.arrays import F32, FLOAT_FORMATS, Array, check_size, contiguous, numbers
-from tilescope.kernels.native import FORMAT_CODES, Wave, ffi, lib, pointer
+from tilescope.kernels.grid_waves import GridWaves
+from tilescope.kernels.native import FORMAT_CODES, ffi, lib, pointer
 from tilescope.plan.grid import plan_grid
 from tilescope.plan.tiling import ceil_div
 from tilescope.spec.errors import InputError
@@ -30,7 +31,6 @@ _REDUCING = (lib.TS_RMS_NORM, lib.TS_LAYER_NORM, lib.TS_SOFTMAX)
 _CALL = ffi.typeof("ts_row_call *")
 _ELEMENT_WORK = 8  # one value takes about as long as this many multiply-adds
 _WAVE_VALUES = 1 << 28  # between two chances to hear Ctrl-C
-_WAVE_TASKS = 1 << 18
 
 
 class _Launch:
@@ -39,19 +39,11 @@ class _Launch:
         if not (1 <= self.rows <= MAX_DIMENSION and 1 <= width <= MAX_DIMENSION):
             raise InputError(f"x has shape {shape}, but needs from 1 to {MAX_DIMENSION:,} rows and columns")
         check_size("the result", 4 * self.rows * width)
-        self._plan = plan = plan_grid(RowOp(rows=self.rows, width=width), schedule, threads)
+        plan = plan_grid(RowOp(rows=self.rows, width=width), schedule, threads)
         self.cuts_rows = plan.grid[1] > 1
         self.threads = native.threads_worth(threads, self.rows * width * _ELEMENT_WORK)
-        self._wave_tasks = min(_WAVE_TASKS, max(threads, _WAVE_VALUES // math.prod(plan.tile)))
-        self._only_wave = tuple(self._expand()) if plan.task_count <= self._wave_tasks else None
-
-    def waves(self) -> Iterable[Wave]:
-        return self._only_wave or self._expand()
-
-    def _expand(self) -> Iterator[Wave]:
-        for begin in range(0, self._plan.task_count, self._wave_tasks):
-            tasks = self._plan.tasks(begin, begin + self._wave_tasks)
-            yield Wave(tasks, ffi.new("ts_row_plan *", [pointer(tasks), len(tasks), self.threads]))
+        wave_tasks = max(threads, _WAVE_VALUES // math.prod(plan.tile))
+        self.waves = GridWaves(plan, wave_tasks, "ts_row_plan", {"threads": self.threads})
 
 
 _launch = lru_cache(maxsize=256)(_Launch)
@@ -71,7 +63,7 @@ class RowCall:
         if self.fields.statistics:
             whole_rows = ffi.new("ts_row_plan *", [ffi.NULL, self.launch.rows, self.launch.threads])
             native.succeeded(self.kernel(whole_rows, self.fields, ffi.NULL))
-        native.run_waves(self.kernel, self.launch.waves(), self.fields)
+        native.run_waves(self.kernel, self.launch.waves, self.fields)
 
 
 _recorded: ContextVar[list[RowCall] | None] = ContextVar("row_calls", default=None)

@@ -1,7 +1,8 @@
 """A block of experts on a user's own weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tilescope.layers import experts
 from tilescope.layers.from_model import experts_fields
 from tilescope.layers.llama import weight_matmul
 from tilescope.layers.program import Program
+from tilescope.layers.step import Step
 from tilescope.run.steps import Tensors, run_step
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.experts import ExpertsLayer
@@ -24,6 +26,8 @@ from tilescope.spec.schedule import Schedule
 
 _FAMILIES = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "mixtral", "qwen3_moe")
 _BIAS = "gate.e_score_correction_bias"
+
+Steps = tuple[Step, ...]
 
 
 def stored_weights(weights: Array, dtype: MatmulFormat) -> Array | PackedWeights:
@@ -47,6 +51,7 @@ class ExpertsRunner:
         if not isinstance(schedule, Schedule | None):
             raise InputError(f"schedule is a {type(schedule).__name__}; give a Schedule")
         self._layer, self._schedule, given = layer, schedule, _checked(layer, weights)
+        self._steps = lru_cache(maxsize=256)(partial(_steps_of, layer))
         matrices = {"w_gate_up": given["experts.gate_up_proj"], "w_down": given["experts.down_proj"]}
         if layer.shared_inner:
             gate, up, down = (given[f"shared_experts.{name}_proj.weight"] for name in ("gate", "up", "down"))
@@ -81,32 +86,40 @@ class ExpertsRunner:
         tensors = self._weights | {"x": cast(x, dtype="f32")}
         if not np.isfinite(tensors["x"]).all():
             raise InputError("x holds NaN or infinity, which cannot be routed")
-        program, source, tokens = Program(layer, 0), "x", len(x)
 
-        def run_added() -> None:
-            """Each stretch of steps gives the sizes of the next."""
-            for name, step in program.steps.items():
-                if name not in tensors:
-                    tiled = self._schedule is not None and name in layer.MAIN
-                    run_step(
-                        replace(step, schedule=self._schedule or Schedule()) if tiled else step,
-                        tensors,
-                        threads,
-                    )
+        def run(steps: Steps) -> Array:
+            for step in steps:
+                if step.name in layer.MAIN:
+                    routed = step.problem.model_copy(update={"expert_rows": expert_rows})
+                    step = replace(step, problem=routed, schedule=self._schedule or step.schedule)
+                result: Array = run_step(step, tensors, threads)
+            return result
 
+        # Each stretch of steps gives the sizes of the next.
+        source, tokens = "x", len(x)
         if layer.has_depths:
-            experts.add_depth_score(program, layer, tokens)
-            run_added()
+            run(self._steps(experts.add_depth_score, tokens))
             tokens = len(entering_tokens(tensors["depth_score"][:, 0], layer.capacity, layer.threshold))
-            source = experts.add_depth_select(program, layer, tokens)
+            run(select := self._steps(experts.add_depth_select, tokens))
+            source = select[-1].name
         if tokens:
-            experts.add_router(program, layer, source, tokens)
-            run_added()
-            experts.add_experts(program, layer, source, tokens, tensors["route.rows"][None])
-        if layer.has_depths:
-            experts.add_depth_sum(program, layer)
-        run_added()
-        return np.asarray(tensors[list(program.steps)[-1]])
+            run(self._steps(experts.add_router, source, tokens))
+            expert_rows = tuple(tensors["route.rows"].tolist())
+            result = run(self._steps(_add_experts, source, tokens, sum(expert_rows)))
+        return run(self._steps(experts.add_depth_sum)) if layer.has_depths else result
+
+
+def _steps_of(layer: ExpertsLayer, add: Callable[..., object], *arguments: Any) -> Steps:
+    program = Program(layer, 0)
+    add(program, layer, *arguments)
+    return tuple(program.steps.values())
+
+
+def _add_experts(program: Program, layer: ExpertsLayer, x: str, tokens: int, rows: int) -> None:
+    """With every row on the first expert. Each call puts its own routing into the two grouped matmuls."""
+    counts = np.zeros((1, layer.experts), np.int64)
+    counts[0, 0] = rows
+    experts.add_experts(program, layer, x, tokens, counts)
 
 
 def _checked(layer: ExpertsLayer, named: Mapping[str, Any]) -> dict[str, Array]:
