@@ -15,7 +15,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from kernel_race.limits import measure_limits
+from kernel_race.limits import Limits
 
 import peers
 import tilescope as ts
@@ -25,7 +25,7 @@ sys.path.append(str(peers.FOLDER))
 import torch
 
 EXPERTS, PER_TOKEN, HIDDEN, INNER = 64, 8, 2048, 768
-BATCHES, REPEATS = (1, 4, 16, 64), 7
+BATCHES, REPEATS = (1, 2, 4, 16, 64), 11
 
 
 def torch_loop(weights, x):
@@ -49,7 +49,7 @@ def torch_matmuls(weights, x, rows):
     )
 
 
-def race(title, calls, draw, bandwidth):
+def race(title, calls, draw, limits):
     """draw(tokens) gives a call's arguments, and the bytes of bf16 weights that it must read."""
     print(
         f"\n{title}\n{'tokens':>6}",
@@ -57,10 +57,10 @@ def race(title, calls, draw, bandwidth):
         " bf16 over the faster torch; share of the limit",
     )
     for tokens in BATCHES:
-        seconds, sizes = {name: [] for name in calls}, []
+        seconds, least_seconds = {name: [] for name in calls}, []
         for _ in range(REPEATS):
             (arguments, size), results = draw(tokens), {}
-            sizes.append(size)
+            least_seconds.append(size / limits.memory())  # in every round, since a shared host's varies
             for name, call in calls.items():
                 time.sleep(0.03)  # until the last contender's threads stop spinning
                 call(*draw(tokens)[0])  # wakes this one's, on other experts
@@ -71,7 +71,7 @@ def race(title, calls, draw, bandwidth):
             assert error < 0.03 * np.abs(results["bf16"]).max()
         median = {name: np.median(times) for name, times in seconds.items()}
         speedup = min(median["torch f32"], median["torch bf16"]) / median["bf16"]
-        share = np.median(np.divide(sizes, seconds["bf16"])) / bandwidth
+        share = np.median(np.divide(least_seconds, seconds["bf16"]))
         print(
             f"{tokens:6}",
             *(f"{1e3 * took:10.2f}" for took in median.values()),
@@ -80,8 +80,8 @@ def race(title, calls, draw, bandwidth):
 
 
 def main():
-    rng, bandwidth = np.random.default_rng(0), measure_limits(available_threads())["memory"]
-    print(f"Measured milliseconds. Memory reads at {bandwidth / 1e9:.1f} GB/s.")
+    rng, limits = np.random.default_rng(0), Limits(available_threads())
+    print(f"Measured milliseconds. Memory reads at {limits.memory() / 1e9:.1f} GB/s.")
 
     def drawn(*shape):
         return torch.randn(shape) * shape[-1] ** -0.5
@@ -107,14 +107,14 @@ def main():
     narrow_up = narrow["experts.gate_up_proj"]
     calls = {"torch f32": partial(torch_matmuls, up), "torch bf16": partial(torch_matmuls, narrow_up)}
     calls["bf16"] = lambda x, rows: ts.matmul(x, narrow_up, expert_rows=rows)
-    race("The grouped matmul of the up projection", calls, for_matmul, bandwidth)
+    race("The grouped matmul of the up projection", calls, for_matmul, limits)
 
     wide["gate.weight"] = narrow["gate.weight"] = router
     calls = {"torch f32": partial(torch_loop, wide), "torch bf16": partial(torch_loop, narrow)}
     for dtype in ("bf16", "w8a8", "w4a8"):
         layer = ts.ExpertsLayer(experts=EXPERTS, per_token=PER_TOKEN, hidden=HIDDEN, inner=INNER, dtype=dtype)
         calls[dtype] = ts.ExpertsRunner(layer, narrow)
-    race("The whole block", calls, for_block, bandwidth)
+    race("The whole block", calls, for_block, limits)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ double read_memory(const uint8_t *from, int64_t bytes, int streams) {
 
 /* Each product feeds on its own sum, or the compiler would lift it out of the loop. */
 #define PEAK(name, type, depth, step)                                             \
-    double name(void) {                                                           \
+    double name(void *unused) {                                                   \
         type sums[SUMS], x = (type)(zero + (vi){0});                              \
         UNROLL for (int i = 0; i < SUMS; i++) sums[i] = (type)(zero + (vi){0});   \
         for (int round = 0; round < ROUNDS; round++)                              \
