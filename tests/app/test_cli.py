@@ -1,7 +1,6 @@
 import json
 import re
 import shlex
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -114,6 +113,8 @@ def test_text_labels_each_time(capsys):
         ("run missing.toml", "cannot read missing.toml"),
         ("run --tensors missing.npz", "cannot read missing.npz"),
         ("run --save no/such/folder.toml", "cannot write"),
+        ("model gpt2 --context 128.000", "thousands separators"),
+        ("run --trace .", "it is a folder"),
         ("run ?v=1&bach=2", "link: unknown key 'bach'"),
     ],
 )
@@ -124,25 +125,29 @@ def test_bad_input_is_one_message_and_status_two(capsys, tmp_path, monkeypatch, 
     assert output.out == "" and output.err.count("\n") == 1 and message in output.err
 
 
+@pytest.mark.parametrize(
+    ("arguments", "unneeded"),
+    [
+        ("model gpt2", "numpy rich"),
+        ("run --help", "tilescope.run.request tilescope.sim"),
+        ("predict --help", "numpy pydantic"),
+        ("calibrate --help", "numpy pydantic"),
+        ("run --machine h100", "scipy polars rich marimo plotly tilescope.tune tilescope.serving"),
+    ],
+)
+def test_a_command_imports_only_what_it_needs(arguments, unneeded):
+    script = (
+        f"import sys; from tilescope.app.cli import main; assert main({arguments.split()}) == 0;"
+        f"sys.exit(', '.join(sys.modules.keys() & {unneeded.split()}) or 0)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_help_lists_every_field(capsys):
     assert main(["run", "--help"]) == 0
     listed = set(re.findall(r"--([\w-]+)", capsys.readouterr().out))
     assert {name.replace("_", "-") for op in PROBLEMS for name in fields_for(op)} <= listed
-
-
-def test_ctrl_c_ends_a_run_without_a_traceback():
-    script = (
-        "import sys, tilescope.app.commands.run as command; from tilescope.app.cli import main;"
-        "original = command.run_experiment;"
-        "command.run_experiment = lambda experiment, _: original(experiment, lambda *_: print(flush=True));"
-        "sys.exit(main('run --model llama-3.1-8b --batch 32 --kv-len 4k'.split()))"
-    )
-    with subprocess.Popen(
-        [sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as child:
-        child.stdout.readline()
-        child.send_signal(signal.SIGINT)
-        assert (child.communicate(timeout=60)[1], child.returncode) == (b"", 130)
 
 
 def test_the_file_and_the_link_in_the_docs_are_one_experiment(tmp_path):

@@ -107,7 +107,7 @@ def test_a_dumped_failure(tmp_path, capsys, layout, bug, status):
         ({"k_scale": np.ones(5)}, "k_scale"),
         ({"query": np.full((7, 8, 32), np.nan)}, "no right answer"),
         ({"sliding_window": np.array([19, 0])}, "one number"),
-        ({"version": np.array(2)}, "version 2"),
+        ({"version": np.array(2)}, "a newer Tilescope"),
     ],
 )
 def test_a_bad_dump_is_refused(tmp_path, capsys, changes, words):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import tilescope as ts
-from tilescope.app.cli import app
+from tilescope.app.cli import build_app
 from tilescope.app.flags import experiment_from
 from tilescope.run.result import simulate_experiment
 from tilescope.spec.experiment_files import from_toml
@@ -22,7 +22,7 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", ["rows.md", "mla-layer.md", "experts.md", "devices.md"])
 def test_commands_are_legal(page):
     for line in "".join(blocks(page, "sh")).splitlines():
-        given = app.parse_args(shlex.split(line)[1:])[1].arguments
+        given = build_app().parse_args(shlex.split(line)[1:])[1].arguments
         assert simulate_experiment(experiment_from(given.get("source"), given.get("flags"))).predicted_us > 0
 
 

@@ -104,5 +104,5 @@ def test_a_file_cut_short(tmp_path, suffix):
 def test_a_small_archive_that_unpacks_past_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(tensor_files, "MAX_TENSOR_BYTES", 10_000)
     np.savez_compressed(tmp_path / "zeros.npz", q=np.zeros(10_000))
-    with pytest.raises(InputError, match="the limit is 10,000"):
+    with pytest.raises(InputError, match="over 10,000 bytes"):
         make_experiment(tensors=tmp_path / "zeros.npz")

@@ -9,14 +9,16 @@ import pytest
 from tilescope.app.cli import main
 from tilescope.sim import estimate, get_machine, simulate
 from tilescope.sim.calibration import with_kernel
-from tilescope.spec.problem import Attention, Matmul
+from tilescope.sim.timings import parse_timings, row_fields
+from tilescope.spec.field_text import to_text
+from tilescope.spec.problem import Attention, Matmul, RowOp, Transfer
 from tilescope.spec.schedule import Schedule
 
 TABLE = """\
-op,m,n,k,dtype,tile_m,tile_n,tile_k,stages,batch,kv_len,heads,kv_heads,page_size,tile_kv,note,measured_us
-matmul,512,4096,4096,bf16,,,,,,,,,,,=1+1,31.50
-matmul,512,4096,4096,bf16,256,256,128,5,,,,,,,too large,
-attention,,,,fp8,,,,,2,"[100, 9000]",32,8,64,32,,
+op,m,n,k,dtype,tile_m,tile_n,tile_k,stages,batch,kv_len,heads,kv_heads,head_dim,page_size,tile_kv,note,measured_us
+matmul,512,4096,4096,bf16,,,,,,,,,,,,=1+1,31.50
+matmul,512,4096,4096,bf16,256,256,128,5,,,,,,,,too large,
+attention,,,,fp8,,,,,2,"[100, 9000]",32,8,64,64,32,,
 """
 
 
@@ -48,13 +50,19 @@ def test_predict_adds_a_column_and_keeps_the_rest(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("op,m\nmatmul,8\nmatmul,0\n", "line 3: m is 0"),
+        ("m,n,k\n8,8,8\n0,8,8\n", "line 3: m is 0"),
         ("op,m\nconv,8\n", "line 2: op is 'conv'"),
         ("op,m,heads\nmatmul,8,4\n", "line 2: heads is no field of matmul"),
-        ("op,heads,kv_heads\nattention,6,4\n", "line 2: heads (6) must be a multiple"),
+        ("kv_len,head_dim,heads,kv_heads\n9,64,6,4\n", "line 2: heads (6) must be a multiple"),
         ("op,m,num_stages\nmatmul,8,4\n", "rename it 'stages'"),
-        ("op,m,measured_us\nmatmul,8,-1\n", "line 2: measured_us is -1"),
-        ("op,m,order\nmatmul,8,\nmatmul,9,rows\nmatmul,8,longest\nmatmul,8,\n", "line 4: order 'longest'"),
+        ("m,n,k,Precision\n8,8,8,w4a16\n", "rename it 'dtype'"),
+        ("m,n,k,measured_us\n8,8,8,-1\n", "line 2: measured_us is -1"),
+        ("m,n,k,order\n8,8,8,\n9,8,8,rows\n8,8,8,longest\n8,8,8,\n", "line 4: order 'longest'"),
+        ("m,n,k,order\n8,8,8,longest\n", "line 2: order 'longest'"),
+        ("op,m,n,k\nmatmul,8,8,8\nmatmul,8,8", "line 3: k is missing"),
+        ("op,kv_len,heads\nattention,100,8\n", "line 2: head_dim is missing"),
+        ("kv_len,heads,head_dim,tile_m\n100,8,64,16\n", "tile_m does not apply to attention"),
+        ("op,m,n,k\n", "has a header but no rows"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(tmp_path, capsys, text, message):
@@ -62,6 +70,69 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, capsys, text, message):
     status, out, err = run(capsys, "predict", path, "--machine", "a100")
     assert (status, out) == (2, "")
     assert message in err
+
+
+def predicted(tmp_path, capsys, text, machine="h100"):
+    (path := tmp_path / "table.csv").write_text(text)
+    status, out, err = run(capsys, "predict", path, "--machine", machine)
+    assert status == 0, err
+    return list(csv.DictReader(io.StringIO(out))), err
+
+
+@pytest.mark.parametrize(
+    ("text", "meant", "note"),
+    [
+        ("m,n,k\n16,4096,4096", Matmul(m=16, n=4096, k=4096, dtype="bf16"), "no dtype, it is bf16"),
+        (
+            "kv_len,heads,head_dim\n9000,32,128",
+            Attention(kv_len=9000, heads=32, kv_heads=32, head_dim=128),
+            "no kv_heads, it is one for each query head",
+        ),
+        (
+            "kv_len,heads,kv_heads,head_dim,latent_dim\n9000,128,,576,512",
+            Attention(kv_len=9000, heads=128, kv_heads=1, head_dim=576, latent_dim=512),
+            "one in all for MLA",
+        ),
+        (
+            'kv_len,heads,head_dim,batch,gpu\n"4,096",8,64,2,H100\n"[5, 9]",8,64,,H100',
+            Attention(batch=2, kv_len=4096, heads=8, kv_heads=8, head_dim=64),
+            "they change no time: gpu",
+        ),
+    ],
+)
+def test_an_absent_column_means_the_usual_case(tmp_path, capsys, text, meant, note):
+    rows, err = predicted(tmp_path, capsys, text)
+    assert float(rows[0]["predicted_us"]) == pytest.approx(
+        simulate(meant, None, "h100").predicted_us, abs=1e-4
+    )
+    assert note in err
+
+
+@pytest.mark.parametrize(
+    "problem", [Matmul(), Attention(), Attention(batch=2, kv_len=(5, 9)), RowOp(), Transfer()]
+)
+def test_a_problem_written_as_a_row_is_read_back(problem):
+    fields = row_fields(problem)
+    cells = [
+        f"[{to_text(value)}]" if isinstance(value, tuple) else to_text(value) for value in fields.values()
+    ]
+    assert parse_timings(f"{';'.join(fields)}\n{';'.join(cells)}").problems == [problem]
+
+
+@pytest.mark.parametrize("column", ["pipeline,dispatched", "l1_reuse,4"])
+def test_no_error_is_quoted_for_an_order_that_nothing_has_measured(tmp_path, capsys, column):
+    name, cell = column.split(",")
+    _, err = predicted(tmp_path, capsys, f"m,n,k,{name}\n256,4096,4096,{cell}\n", "ascend910b")
+    assert "no measurement of dispatched tasks" in err and "mean error" not in err
+    _, err = predicted(tmp_path, capsys, f"m,n,k,{name}\n256,4096,4096,{cell}\n8,4096,4096,\n", "ascend910b")
+    assert "no measurement of dispatched tasks" in err and "mean error" in err
+
+
+def test_notes_stay_text_and_numbers_stay_numbers(tmp_path, capsys):
+    formulas, numbers = ["=A1", "@SUM(A1)", "+cmd|x", "-2+3", "-1-1"], ["-1.5", "+3", "-1e-05", "-1,0,0", "-"]
+    lines = [f'8,64,64,"{note}"' for note in formulas + numbers]
+    rows, _ = predicted(tmp_path, capsys, "\n".join(["m,n,k,=note", *lines]))
+    assert [row["'=note"] for row in rows] == [f"'{formula}" for formula in formulas] + numbers
 
 
 @pytest.mark.parametrize("speed", [0.6, 1.8])
@@ -94,7 +165,7 @@ def test_calibrate_recovers_a_machine_from_its_attention_timings(tmp_path, capsy
 
 
 def test_calibrate_refuses_what_it_cannot_use(tmp_path, capsys):
-    (table := tmp_path / "table.csv").write_text("op,m\nmatmul,8\n")
+    (table := tmp_path / "table.csv").write_text("m,n,k\n8,8,8\n")
     for arguments, message in [
         ([table, "-o", tmp_path / "out.toml"], "no row has both a measured_us"),
         ([table, "-o", table], "would overwrite the table"),

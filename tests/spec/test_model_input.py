@@ -121,7 +121,7 @@ def test_bad_configs_name_the_cause(changes, message):
     ids=len,
 )
 def test_other_files_are_refused(data):
-    with pytest.raises(InputError, match=r"^upload.* config\.json"):
+    with pytest.raises(InputError, match=r"^upload.*( config\.json|over 16 MiB)"):
         parse_config(data, "upload")
 
 

@@ -14,11 +14,13 @@ NAMES = ("m", "time_us")
         'Timings, run 3\n\nm\ttime-us\t\n"4,096"\t"1,234.5"\t\n 8 \t.25',
         "sep=;\nm;time_us\n4.096;1.234,5\n# second run\nm;time_us\n8;2,5e-1\n",
         "m | time_us\r4 096 | 1 234.5\r8.0 | 0.25\r",
+        "```\n| m | Time (µs) |\n|--:|:--|\n| 4096 | 1234.5 |\n| 8 | 0.25 |\n```\n",
+        "run,m,time_us\n#1,4096,1234.5\n# warm, from here\n#2,8,0.25\n",
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(text):
     table = parse_table(text, NAMES)
-    assert table.names == NAMES
+    assert table.names[-2:] == NAMES
     assert table.numbers("m", whole=True) == [4096, 8]
     assert table.numbers("time_us") == [1234.5, 0.25]
 

@@ -1,17 +1,15 @@
-"""The flags that describe an experiment, made from the declarations of its fields."""
+"""The flags that describe an experiment, for `tilescope run` and `tilescope tune`."""
 
-from dataclasses import asdict, field, make_dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Group, Parameter
-from pydantic.fields import FieldInfo
 
-from tilescope.run.request import make_experiment
+from tilescope.app.value_flags import Flag, describe, field_flag, flags_type, given_flags, text_flag
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import LENGTH_FIELDS, PROBLEMS, Experiment, fields_for
-from tilescope.spec.field_text import choices, to_text
 from tilescope.spec.schedule import Schedule
 
+MODEL_HELP = "A model preset, a config.json, its folder or a Hub name"
 _TITLES = {
     "attention": "Attention",
     "matmul": "Matmul",
@@ -21,6 +19,7 @@ _TITLES = {
     "experts": "Experts",
     "devices": "Devices",
 }
+_FIRST = ("batch", "kv_len", "q_len", "heads", "kv_heads", "head_dim", "dtype")  # those that most runs set
 _TILE_EXAMPLES = "q_up=16,16,256,256,64,64, q_norm=4,1536 or o.split_k=1024"
 _GROUPS = {
     title: Group(title, sort_key=place)
@@ -29,7 +28,10 @@ _GROUPS = {
 
 
 def experiment_from(source: str | None, flags: Any) -> Experiment:
-    given = {name: text for name, text in asdict(flags).items() if text is not None} if flags else {}
+    """The experiment that a command's argument and its `ExperimentFlags` describe."""
+    from tilescope.run.request import make_experiment  # only here, so that --help does not wait for it
+
+    given = given_flags(flags)
     for setting in given.pop("tile", ()):
         name, equals, text = setting.partition("=")
         if not equals:
@@ -39,65 +41,39 @@ def experiment_from(source: str | None, flags: Any) -> Experiment:
     return make_experiment(source, **given)
 
 
-def _flag(name: str, title: str, text: str, is_switch: bool = False) -> tuple[str, Any, Any]:
-    # Values stay text here, so that flags, links and files are all read by the same code.
-    parameter = Parameter(
-        help=text,
-        group=_GROUPS[title],
-        show_default=False,
-        metavar=None if is_switch else "X",
-        allow_leading_hyphen=not is_switch,
+def _own_flags() -> list[Flag]:
+    """Those that are no field."""
+    layer = "The model's kind of attention, one of its matmuls, or a whole layer: mla, experts or devices"
+    tile = Parameter(
+        help=f"One operation's tile, or a field of its schedule, as in {_TILE_EXAMPLES}. May be repeated",
+        group=_GROUPS["MLA layer"],
+        negative=(),
+        metavar="X",
     )
-    return name, Annotated[(bool if is_switch else str) | None, parameter], field(default=None)
+    return [
+        text_flag("model", MODEL_HELP, _GROUPS["Experiment"]),
+        text_flag("layer", layer, _GROUPS["Experiment"]),
+        text_flag("op", f"The operation [{', '.join(PROBLEMS)}; default attention]", _GROUPS["Experiment"]),
+        ("tile", Annotated[list[str] | None, tile]),
+    ]
 
 
-def _describe(name: str, declared: FieldInfo) -> str:
-    notes = [] if choices(declared) == [False, True] else [", ".join(choices(declared))]
-    if declared.default not in (None, (), False):
-        notes.append(f"default {to_text(declared.default)}")
-    if name == "kv_len":
-        notes.append("one, a list, or uniform(a,b), normal(mean,sd) or lognormal(median,sigma)")
-    elif name in LENGTH_FIELDS:
-        notes.append("one, or a list")
-    detail = "; ".join(filter(None, notes))
-    return f"{declared.description} [{detail}]" if detail else str(declared.description)
-
-
-def _field_flags() -> list[tuple[str, Any, Any]]:
-    flags = []
-    for name in dict.fromkeys(name for op in PROBLEMS for name in fields_for(op)):
-        declared = {op: fields_for(op)[name] for op in PROBLEMS if name in fields_for(op)}
-        (op, first), *others = declared.items()
-        title, text = _TITLES[op], _describe(name, first)
-        if name in Schedule.model_fields:
-            title = "Schedule" if Schedule.applies(name, op, "cpu") else "Schedule of an accelerator"
-        elif name in Experiment.model_fields:
-            title = "Experiment"
-        else:
-            said = {first.description}
-            for other, its in others:
-                text += f". {_TITLES[other]}: {_describe(name, its)}" * (its.description not in said)
-                said.add(its.description)
-        flags.append(_flag(name, title, text, choices(first) == [False, True]))
-    return flags
+def _flag_of(name: str) -> Flag:
+    """It is listed under the first operation that has the field, with a line for each other meaning."""
+    (op, first), *others = [(op, fields_for(op)[name]) for op in PROBLEMS if name in fields_for(op)]
+    lines = {first.description: describe(first)}
+    for other, declared in others:
+        lines.setdefault(declared.description, f"{_TITLES[other]}: {describe(declared)}")
+    if name in LENGTH_FIELDS:
+        lines["forms"] = "As 4k, a list, 1k..8k, normal(mean,sd) or lognormal(median,sigma)"
+    title = "Experiment" if name in Experiment.model_fields else _TITLES[op]
+    if name in Schedule.model_fields:
+        title = "Schedule" if Schedule.applies(name, op, "cpu") else "Schedule of an accelerator"
+    return field_flag(name, first, _GROUPS[title], "\n".join(lines.values()))
 
 
 if TYPE_CHECKING:
     ExperimentFlags = Any
 else:
-    _OWN = [
-        _flag("model", "Experiment", "A model preset, a config.json, its folder or a Hub name"),
-        _flag(
-            "layer",
-            "Experiment",
-            "The model's kind of attention, one of its matmuls, or a whole layer: mla, experts or devices",
-        ),
-        _flag("op", "Experiment", f"The operation [{', '.join(PROBLEMS)}; default attention]"),
-    ]
-    _TILE = Parameter(
-        help=f"One operation's tile, or a field of its schedule, as in {_TILE_EXAMPLES}. May be repeated",
-        group=_GROUPS["MLA layer"], negative=(), metavar="X",
-    )  # fmt: skip
-    _OWN.append(("tile", Annotated[list[str] | None, _TILE], field(default=None)))
-    _FLAGS = make_dataclass("ExperimentFlags", _OWN + _field_flags(), namespace={"__module__": __name__})
-    ExperimentFlags = Parameter(name="*")(_FLAGS)
+    _NAMES = dict.fromkeys([*_FIRST, *(name for op in PROBLEMS for name in fields_for(op))])
+    ExperimentFlags = flags_type("ExperimentFlags", [*_own_flags(), *map(_flag_of, _NAMES)])

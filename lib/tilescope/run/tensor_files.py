@@ -1,91 +1,42 @@
 """The user's own tensors, from a .npz or .safetensors file. Their shapes set the problem."""
 
-import io
-import zipfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-import safetensors
 
 from tilescope.check.call import Array
+from tilescope.run.array_files import read_arrays
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.experiment import Experiment
+from tilescope.spec.reading import FilePath, about, plain_name
 
 MAX_TENSOR_BYTES = 1 << 30
 
-_ALIASES = {"query": "q", "key": "k", "value": "v", "attn_mask": "mask", "weight": "w", "input": "x"}
+_ALIASES = {
+    "query": "q", "key": "k", "value": "v", "attn_mask": "mask", "attention_mask": "mask",
+    "seq_lens": "kv_lens", "sm_scale": "scale", "softmax_scale": "scale", "weight": "w", "input": "x",
+}  # fmt: skip
 _ATTENTION = ("q", "k", "v", "kv_lens", "q_lens", "bias", "mask", "sinks", "indices", "scale", "latent_dim")
 _MATMUL = ("x", "w", "bias")
 _RESULTS = ("out", "output", "o", "y", "lse")  # often dumped beside the inputs, and not needed
 _MOST_HEADS_OF_A_MODEL = 256
-_UNTYPED: dict[str, Any] = {"|V2": ml_dtypes.bfloat16, "|V1": ml_dtypes.float8_e4m3fn}  # as NumPy saves them
-_SAFETENSORS_TYPES: dict[str, Any] = {
-    "BOOL": np.bool_, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2, "F16": "<f2", "F32": "<f4", "F64": "<f8",
-    "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8",
-    "U8": "u1", "U16": "<u2", "U32": "<u4", "U64": "<u8",
-}  # fmt: skip
-
-
-def read_arrays(path: str | Path) -> dict[str, Array]:
-    """Every array in the file, by name. The content says which format it is. Nothing is unpickled."""
-    try:
-        with open(Path(path).expanduser(), "rb") as file:
-            _check_size(path, Path(file.name).stat().st_size)
-            content = file.read(MAX_TENSOR_BYTES)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    try:
-        return _read_npz(path, content) if content.startswith(b"PK") else _read_safetensors(content)
-    except InputError:
-        raise
-    except (
-        ValueError, KeyError, EOFError, OSError, MemoryError, RuntimeError,
-        zipfile.BadZipFile, zlib.error, safetensors.SafetensorError,
-    ):  # fmt: skip
-        raise InputError(
-            f"{path} is not a whole .npz or .safetensors file of number arrays; "
-            "save it with numpy.savez or safetensors' save_file"
-        ) from None
-
-
-def _read_npz(path: str | Path, content: bytes) -> dict[str, Array]:
-    with np.load(io.BytesIO(content), allow_pickle=False) as archive:
-        _check_size(path, sum(entry.file_size for entry in archive.zip.infolist()))
-        arrays = {name: np.asarray(archive[name]) for name in archive.files}
-    if any(array.dtype.kind not in "biuf" and array.dtype.str not in _UNTYPED for array in arrays.values()):
-        raise ValueError("not numbers")
-    return {name: array.view(_UNTYPED.get(array.dtype.str, array.dtype)) for name, array in arrays.items()}
-
-
-def _read_safetensors(content: bytes) -> dict[str, Array]:
-    return {
-        name: np.frombuffer(entry["data"], _SAFETENSORS_TYPES[entry["dtype"]]).reshape(entry["shape"])
-        for name, entry in safetensors.deserialize(content)  # type: ignore[no-untyped-call]
-    }
-
-
-def _check_size(path: str | Path, size: int) -> None:
-    if size > MAX_TENSOR_BYTES:
-        raise InputError(f"{path} holds {size:,} bytes, and the limit is {MAX_TENSOR_BYTES:,}; save a part")
 
 
 @dataclass(frozen=True, eq=False)
 class FileData:
+    """The tensors of a file, and the problem that they make."""
+
     fields: dict[str, Any]  # of the problem, as the shapes set them
     parts: dict[str, list[Array]]  # by name, then by sequence or place in the batch
 
     def tensor(self, name: str, index: int, shape: tuple[int, ...]) -> Array:
-        """float32. A sample asks for a smaller shape, and gets the start of each axis."""
+        """One part, as float32. A sample asks for a smaller shape, and gets the start of each axis."""
         return self.parts[name][index][tuple(map(slice, shape))].astype(np.float32)
 
     def check_agrees(self, experiment: Experiment) -> None:
-        """The user may change the scale, but nothing that the shapes decide."""
+        """Refuses an experiment that differs in anything that the shapes decide. The scale may differ."""
         for name, found in self.fields.items():
             wanted = experiment.value_of(name)
             if name == "v_dim" and wanted == self.fields["head_dim"]:
@@ -96,23 +47,43 @@ class FileData:
                 )
 
 
-def open_tensors(path: str | Path, axes: str | None = None) -> FileData:
-    """`axes` is "bnsd" or "bsnd", for four-dimensional q, k and v whose shapes would allow either."""
-    arrays = {_ALIASES.get(name.lower(), name.lower()): array for name, array in read_arrays(path).items()}
-    try:
+def open_tensors(path: FilePath, axes: str | None = None) -> FileData:
+    """Reads a file. `axes` is "bnsd" or "bsnd", for q, k and v whose shapes would allow either."""
+    stored = read_arrays(path, MAX_TENSOR_BYTES)
+    with about(path):
+        arrays = _by_our_names(stored)
         is_matmul = "x" in arrays or "w" in arrays
         if missing := [name for name in (("x", "w") if is_matmul else ("q", "k")) if name not in arrays]:
             held = ", ".join(list(arrays)[:8]) or "nothing"
             raise InputError(f"{missing[0]} is missing; it holds {held}, and needs q, k and v, or x and w")
         known = _MATMUL if is_matmul else _ATTENTION
-        for name in arrays.keys() - {*known, *_RESULTS}:
-            raise InputError(f"unknown array {name!r}: {suggest(name, known)}")
+        if unknown := sorted(arrays.keys() - {*known, *_RESULTS}):
+            raise InputError(f"unknown array {unknown[0]!r}: {suggest(unknown[0], known)}")
+        for name in sorted(arrays.keys() & {"q", "k", "v", "x", "w"}):
+            check_not_bits(name, arrays[name], ("uint8", "int16", "uint16"))
         data = _matmul(arrays) if is_matmul else _attention(arrays, axes)
         for name, parts in data.parts.items():
             _check_finite(name, parts)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
     return data
+
+
+def check_not_bits(name: str, array: Array, types: tuple[str, ...]) -> None:
+    """NumPy has no bf16 or fp8, so people save their bits as integers, which would be read as values."""
+    if array.dtype.name in types:
+        raise InputError(
+            f"{name} is {array.dtype.name}, which may hold the bits of bf16 or fp8 values; "
+            "save it as float32, or in its own type with safetensors"
+        )
+
+
+def _by_our_names(stored: dict[str, Array]) -> dict[str, Array]:
+    arrays: dict[str, Array] = {}
+    for name, array in stored.items():
+        ours = _ALIASES.get(plain_name(name), plain_name(name))
+        if ours in arrays:
+            raise InputError(f"{name[:60]} and another array both give {ours}; keep one")
+        arrays[ours] = array
+    return arrays
 
 
 def _check_finite(name: str, parts: list[Array]) -> None:
@@ -150,8 +121,15 @@ def _attention(arrays: dict[str, Array], axes: str | None) -> FileData:
         )
     if q.ndim == 4 and (len(q) != len(k) or not len(q)):
         raise InputError(f"the shapes {shapes} do not have the same batch, of at least 1")
-    if q.ndim == 4 and (axes or _guess_axes(q.shape, k.shape, shapes)) == "bnsd":
-        tensors = {name: array.swapaxes(1, 2) for name, array in tensors.items()}
+    if q.ndim == 3 and not axes and q.shape[1] > _MOST_HEADS_OF_A_MODEL:
+        raise InputError(
+            f"the shapes {shapes} would have {q.shape[1]} heads; set axes to bnsd for "
+            "[heads, tokens, width], or to bsnd for [tokens, heads, width]"
+        )
+    if q.ndim == 4 and not axes:
+        axes = _guess_axes(q.shape, k.shape, shapes)
+    if q.ndim > 2 and axes == "bnsd":
+        tensors = {name: array.swapaxes(-3, -2) for name, array in tensors.items()}
     elif q.ndim == 2:
         tensors = {name: array[:, None] for name, array in tensors.items()}
     q, k = tensors["q"], tensors["k"]
@@ -176,12 +154,11 @@ def _attention(arrays: dict[str, Array], axes: str | None) -> FileData:
 
 
 def _add_options(arrays: dict[str, Array], data: FileData, q_lens: list[int], keys: int) -> None:
+    """Adds the bias, mask, sinks and lists of keys to `data`."""
     shape, ends = (sum(q_lens), keys), np.cumsum(q_lens)[:-1]
-    terms = [
-        _shaped(name, arrays[name], shape, "[tokens, keys]") for name in ("bias", "mask") if name in arrays
-    ]
-    if terms:
-        bias = sum(np.where(term, 0, -np.inf) if term.dtype.kind in "biu" else term for term in terms)
+    named = [name for name in ("bias", "mask") if name in arrays]
+    if named:
+        bias = sum(_as_bias(name, _shaped(name, arrays[name], shape, "[tokens, keys]")) for name in named)
         data.parts["bias"], data.fields["bias"] = np.split(np.asarray(bias), ends), True
     if "sinks" in arrays:
         data.parts["sinks"] = [_shaped("sinks", arrays["sinks"], (data.fields["heads"],), "[heads]")]
@@ -191,6 +168,19 @@ def _add_options(arrays: dict[str, Array], data: FileData, q_lens: list[int], ke
         if not listed or not indices.size or indices.min() < -1 or indices.max() >= keys:
             raise InputError(f"indices must be [{shape[0]}, k] positions under {keys}, padded with -1")
         data.parts["indices"], data.fields["top_k"] = np.split(indices, ends), indices.shape[1]
+
+
+def _as_bias(name: str, array: Array) -> Array:
+    """What a mask or a bias adds to the scores."""
+    is_binary = name == "mask" and bool(((array == 0) | (array == 1)).all())
+    if array.dtype.kind == "b" or (is_binary and array.dtype.kind in "iu"):
+        return np.where(array, 0, -np.inf)
+    if is_binary and array.any():
+        raise InputError(
+            "mask holds the floats 0 and 1, which would be added to the scores; "
+            "save it as booleans if 1 means seen, or else call it bias"
+        )
+    return array.astype(np.float32) if array.dtype.kind in "iu" else array
 
 
 def _guess_axes(q: tuple[int, ...], k: tuple[int, ...], shapes: str) -> str:
@@ -216,6 +206,7 @@ def _lengths(arrays: dict[str, Array], name: str, default: list[int]) -> list[in
 
 
 def _cut(name: str, tensor: Array, lengths: list[int]) -> list[Array]:
+    """Each sequence's [tokens, heads, width]."""
     which = "q_lens" if name == "q" else "kv_lens"
     if tensor.ndim == 4:
         if len(lengths) != len(tensor) or max(lengths) > tensor.shape[1]:

@@ -1,9 +1,7 @@
 """A table of kernel launches: a row is a Problem, a Schedule and perhaps the time that was measured."""
 
-import os
 import zlib
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
@@ -13,12 +11,17 @@ from numpy.typing import NDArray
 from tilescope.sim.estimates import Estimates, estimate
 from tilescope.sim.machines import MachineLike, get_machine
 from tilescope.sim.pipeline import Floats
-from tilescope.spec.errors import InputError, suggest
+from tilescope.spec.errors import InputError, misspelling_of, suggest
 from tilescope.spec.field_text import from_text, type_parts
+from tilescope.spec.lengths import parse_lengths
 from tilescope.spec.problem import Attention, Matmul, Problem, RowOp, Transfer
+from tilescope.spec.reading import FilePath
 from tilescope.spec.schedule import Schedule
+from tilescope.spec.step_fields import schedule_fields
 from tilescope.spec.tables import Table, parse_table, read_table
 from tilescope.spec.value import Value
+
+MAX_TIMING_ROWS = 1 << 20
 
 _OPS: dict[str, type[Problem]] = {
     "matmul": Matmul,
@@ -29,10 +32,30 @@ _OPS: dict[str, type[Problem]] = {
 _FIELDS = {name: field for model in (*_OPS.values(), Schedule) for name, field in model.model_fields.items()}
 _MEASURED = "measured_us"
 _COLUMNS = (*_FIELDS, _MEASURED, "predicted_us")
+# The cells that a row must fill. Their defaults make a small example, which no table means.
+_REQUIRED = {
+    "matmul": ("m", "n", "k"),
+    "attention": ("kv_len", "heads", "head_dim"),
+    "row": ("kind", "rows", "width"),
+    "transfer": ("rows", "width"),
+}
+# What an empty cell means in a table, where that is the field's usual case and not its default.
+_USUAL = {
+    ("matmul", "dtype"): "bf16",
+    ("attention", "dtype"): "a 16-bit cache",
+    ("attention", "kv_heads"): "one for each query head (one in all for MLA)",
+}
 _OTHER_NAMES = {  # that other tools give our fields
     **{f"block_{size}{axis}": f"tile_{axis}" for size in ("", "size_") for axis in "mnk"},
     **{f"num_{name}": name for name in ("stages", "warps", "heads", "kv_heads")},
-    **{"batch_size": "batch", "block_size": "page_size", "seq_len": "kv_len"},
+    **dict.fromkeys(("batch_size", "bs", "b", "num_seqs"), "batch"),
+    **dict.fromkeys(("seq_len", "seqlen", "seqlen_k", "context_len"), "kv_len"),
+    **dict.fromkeys(("seqlen_q", "query_len"), "q_len"),
+    **dict.fromkeys(("q_heads", "num_q_heads", "num_attention_heads"), "heads"),
+    **dict.fromkeys(("num_key_value_heads", "n_kv_heads", "heads_kv", "h_kv"), "kv_heads"),
+    **dict.fromkeys(("data_type", "precision", "kv_dtype", "kv_cache_dtype", "gemm_dtype"), "dtype"),
+    **{"block_size": "page_size", "head_size": "head_dim", "kv_lora_rank": "latent_dim"},
+    **{"sliding_window": "window", "window_size": "window", "is_causal": "causal"},
 }
 _EMPTY = ("na", "n/a", "nan", "none", "null", "auto")
 _LENGTHS = ("kv_len", "q_len", "shared_prefix")
@@ -41,10 +64,13 @@ _HELD_OUT_ONE_IN = 4
 
 @dataclass(frozen=True)
 class Timings:
+    """Launches, as a problem, a schedule and a measured time for each."""
+
     problems: list[Problem]
     schedules: list[Schedule]
     measured_us: Floats  # NaN where there is none
     table: Table | None = None  # that they were read from, with its numbers spelled plainly
+    notes: tuple[str, ...] = ()  # what was assumed in reading it, and which columns were not used
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -74,65 +100,91 @@ class Timings:
         return np.asarray(self.shapes % 1009 % _HELD_OUT_ONE_IN == 0)
 
     def predict(self, machine: MachineLike) -> Estimates:
+        """Prices every row. A row that cannot be priced is named by its line."""
         machine = get_machine(machine)
         try:
             return estimate(self.problems, self.schedules, machine)
         except InputError:
-            if self.table is None:
-                raise
-            begin, end = 0, len(self)
-            while True:  # halve the rows until the one at fault is left
-                middle = (begin + end + 1) // 2
-                try:
-                    estimate(self.problems[begin:middle], self.schedules[begin:middle], machine)
-                except InputError as error:
-                    if middle - begin == 1:
-                        raise self.table.error(begin, error) from None
-                    end = middle
-                else:
-                    if (begin := middle) == end:
-                        raise
+            self._name_refused_row(0, len(self), machine)
+            raise
+
+    def _name_refused_row(self, begin: int, end: int, machine: MachineLike) -> None:
+        """Halves a range of rows that was refused, and raises the error of the first one at fault."""
+        middle = (begin + end + 1) // 2
+        for start, stop in ((begin, middle), (middle, end)) if self.table else ():
+            try:
+                estimate(self.problems[start:stop], self.schedules[start:stop], machine)
+            except InputError as error:
+                if self.table and stop - start == 1:
+                    raise self.table.error(start, error) from None
+                self._name_refused_row(start, stop, machine)
 
 
-def read_timings(path: str | os.PathLike[str]) -> Timings:
-    return _timings(read_table(path, _COLUMNS))
+def read_timings(path: FilePath) -> Timings:
+    """Reads a CSV file; docs/formats.md has its rules."""
+    return _timings(read_table(path, _COLUMNS, MAX_TIMING_ROWS))
 
 
 def parse_timings(text: str, source: str = "the table") -> Timings:
-    return _timings(parse_table(text, _COLUMNS, source))
+    return _timings(parse_table(text, _COLUMNS, source, most_rows=MAX_TIMING_ROWS))
+
+
+def row_fields(problem: Problem) -> dict[str, Any]:
+    """The cells that a row needs in order to be read back as this problem."""
+    stated = {"op", *_REQUIRED[problem.op], *(name for op, name in _USUAL if op == problem.op)}
+    fields = problem.model_dump(include=stated) | problem.model_dump(exclude_defaults=True)
+    return {"op": problem.op} | fields
 
 
 def _timings(table: Table) -> Timings:
     _refuse_misspelt(table)
-    known = [name in _COLUMNS for name in table.names]
-    rows = [
-        ["" if ours and cell.lower() in _EMPTY else cell for ours, cell in zip(known, cells, strict=True)]
-        for cells in table.rows
-    ]
-    table = replace(table, rows=rows)
+    if not table.rows:
+        raise InputError(f"{table.source} has a header but no rows; give one for each launch")
+    table = _with_empty_cells(table)
     columns = {name: _column(table, name) for name in table.names if name in _FIELDS or name == _MEASURED}
     shape_names = [name for name in columns if name in _FIELDS and name not in Schedule.model_fields]
     schedule_names = [name for name in columns if name in Schedule.model_fields]
+    unstated: set[tuple[str, str]] = set()
 
     @cache
     def problem_of(*cells: str) -> Problem:
-        return _problem({name: cell for name, cell in zip(shape_names, cells, strict=True) if cell})
+        filled = {name: cell for name, cell in zip(shape_names, cells, strict=True) if cell}
+        problem = _problem(filled)
+        unstated.update((op, name) for op, name in _USUAL if op == problem.op and name not in filled)
+        return problem
 
     @cache
-    def schedule_of(*cells: str) -> Schedule:
-        return Schedule(**_fields(Schedule, dict(zip(schedule_names, cells, strict=True))))
+    def schedule_of(op: str, *cells: str) -> Schedule:
+        return _schedule(op, {name: cell for name, cell in zip(schedule_names, cells, strict=True) if cell})
 
     problems, schedules = [], []
     for row in range(len(table.rows)):
         try:
             problems.append(problem_of(*(columns[name][row] for name in shape_names)))
-            schedules.append(schedule_of(*(columns[name][row] for name in schedule_names)))
+            schedules.append(schedule_of(problems[-1].op, *(columns[name][row] for name in schedule_names)))
         except InputError as error:
             raise table.error(row, error) from None
     measured = np.array(table.numbers(_MEASURED), float)
     if (wrong := np.flatnonzero(measured <= 0)).size:
         raise table.error(wrong[0], f"{_MEASURED} is {measured[wrong[0]]:g}; give a positive time, or none")
-    return Timings(problems, schedules, measured, _respelled(table, columns))
+    return Timings(problems, schedules, measured, _respelled(table, columns), _notes(table, unstated))
+
+
+def _with_empty_cells(table: Table) -> Table:
+    """Words such as "n/a" become empty cells, in the columns that are read."""
+    known = [name in _COLUMNS for name in table.names]
+    rows = [
+        ["" if ours and cell.lower() in _EMPTY else cell for ours, cell in zip(known, cells, strict=True)]
+        for cells in table.rows
+    ]
+    return replace(table, rows=rows)
+
+
+def _notes(table: Table, unstated: set[tuple[str, str]]) -> tuple[str, ...]:
+    notes = [f"Where {op} rows give no {name}, it is {_USUAL[op, name]}." for op, name in sorted(unstated)]
+    if unused := [name[:40] for name in table.names if name and name not in _COLUMNS]:
+        notes.append(f"These columns are no fields, so they change no time: {', '.join(unused[:12])}.")
+    return tuple(notes)
 
 
 def _respelled(table: Table, columns: dict[str, list[str]]) -> Table:
@@ -143,17 +195,17 @@ def _respelled(table: Table, columns: dict[str, list[str]]) -> Table:
         headings[place] = name
         for cells, cell in zip(rows, plain, strict=True):
             typed = cells[place]
-            if typed != cell and ("." not in typed or typed.rstrip("0").removesuffix(".") != cell):
+            only_zeros_added = "." in typed and typed.rstrip("0").removesuffix(".") == cell
+            if not only_zeros_added:
                 cells[place] = cell
     return replace(table, headings=tuple(headings), rows=rows)
 
 
 def _refuse_misspelt(table: Table) -> None:
-    """Other columns are carried along. One that was meant as a field would silently take its default."""
+    """Refuses a column that was meant as a field, which would otherwise take its default unnoticed."""
     for name in table.names:
         if name not in _COLUMNS and not name.startswith(("measured", "predicted")):
-            close = get_close_matches(name, _FIELDS, n=1, cutoff=0.85)
-            meant = _OTHER_NAMES.get(name) or next(iter(close), None)
+            meant = _OTHER_NAMES.get(name) or misspelling_of(name, _FIELDS)
             if meant and meant not in table.names:
                 raise InputError(
                     f"{table.source}: column {name!r} is not a field; rename it {meant!r}, or remove it"
@@ -163,30 +215,69 @@ def _refuse_misspelt(table: Table) -> None:
 def _column(table: Table, name: str) -> list[str]:
     """The cells of a column, with its numbers spelled plainly."""
     parts, cells = type_parts(_FIELDS[name].annotation) if name in _FIELDS else [float], table.cells(name)
-    # A length is one number, or a list in brackets.
-    listed = any(cell.startswith(("[", "(")) for cell in cells) if name in _LENGTHS else tuple in parts
-    if listed or (int not in parts and float not in parts):
-        return cells
-    numbers = table.numbers(name, whole=int in parts)
-    return ["" if number is None else f"{number:.15g}" for number in numbers]
+    if name in _LENGTHS:  # one number, or a list in brackets
+        is_list = [cell.startswith(("[", "(")) for cell in cells]
+        singles = replace(
+            table,
+            names=(name,),
+            rows=[[""] if listed else [cell] for cell, listed in zip(cells, is_list, strict=True)],
+        )
+        numbers = _plain_numbers(singles, name, whole=True)
+        return [
+            cell if listed else number for cell, listed, number in zip(cells, is_list, numbers, strict=True)
+        ]
+    is_number = tuple not in parts and (int in parts or float in parts)
+    return _plain_numbers(table, name, whole=int in parts) if is_number else cells
+
+
+def _plain_numbers(table: Table, name: str, whole: bool) -> list[str]:
+    numbers = table.numbers(name, whole)
+    spelled = {number: "" if number is None else f"{number:.15g}" for number in set(numbers)}
+    return [spelled[number] for number in numbers]
 
 
 def _problem(cells: dict[str, str]) -> Problem:
-    op = cells.pop("op", "").lower()
-    if not op:
-        fitting = [name for name, model in _OPS.items() if set(cells) <= set(model.model_fields)]
-        if len(fitting) != 1:
-            raise InputError(f"op is missing; give one of {', '.join(_OPS)}")
-        op = fitting[0]
-    if op not in _OPS:
-        raise InputError(f"op is {op!r}: {suggest(op, _OPS)}")
+    """From a row's filled cells."""
+    op = _op(cells)
     if strangers := [name for name in cells if name not in _OPS[op].model_fields]:
         raise InputError(f"{strangers[0]} is no field of {op}; leave that cell empty")
-    return _OPS[op](**_fields(_OPS[op], cells))
+    fields = _fields(_OPS[op], cells) | {"op": op}
+    if missing := [
+        name for name in _REQUIRED[op] if name not in cells and (name != "m" or "expert_rows" not in cells)
+    ]:
+        raise InputError(f"{missing[0]} is missing; every {op} row needs {', '.join(_REQUIRED[op])}")
+    if op == "matmul":
+        fields.setdefault("dtype", "bf16")
+    elif op == "attention":
+        fields.setdefault("kv_heads", 1 if "latent_dim" in fields else fields["heads"])
+        listed = [fields[name] for name in _LENGTHS if isinstance(fields.get(name), tuple)]
+        fields.setdefault("batch", len(listed[0]) if listed else 1)
+    return _OPS[op](**fields)
+
+
+def _op(cells: dict[str, str]) -> str:
+    """The row's own, or else the one operation that has all of its fields."""
+    if op := cells.get("op", "").lower():
+        if op not in _OPS:
+            raise InputError(f"op is {op[:40]!r}: {suggest(op, _OPS)}")
+        return op
+    fitting = [name for name, model in _OPS.items() if set(cells) <= set(model.model_fields)]
+    if len(fitting) != 1:
+        raise InputError(f"op is missing; give one of {', '.join(_OPS)}")
+    return fitting[0]
+
+
+def _schedule(op: str, cells: dict[str, str]) -> Schedule:
+    if strangers := [name for name in cells if name not in schedule_fields(op)]:
+        tiles = ", ".join(name for name in schedule_fields(op) if name.startswith("tile_"))
+        raise InputError(
+            f"{strangers[0]} does not apply to {op}, whose tile is {tiles}; leave that cell empty"
+        )
+    return Schedule(**_fields(Schedule, cells))
 
 
 def _fields(model: type[Value], cells: dict[str, str]) -> dict[str, Any]:
-    return {name: _value(model, name, cell) for name, cell in cells.items() if cell}
+    return {name: _value(model, name, cell) for name, cell in cells.items()}
 
 
 @cache
@@ -197,4 +288,6 @@ def _parts(model: type[Value], name: str) -> list[Any]:
 def _value(model: type[Value], name: str, cell: str) -> Any:
     if cell.isdecimal() and int in _parts(model, name) and len(cell) < 20:
         return int(cell)
+    if name in _LENGTHS:
+        return parse_lengths(name, cell, batch=1)
     return from_text(name, model.model_fields[name], cell)

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from tilescope.spec.errors import InputError
 from tilescope.spec.layouts import CacheSpec
-from tilescope.spec.limits import MAX_BATCH, MAX_HEADS, MAX_LENGTH
+from tilescope.spec.limits import MAX_BATCH, MAX_HEADS, MAX_LENGTH, MAX_SCALE
 from tilescope.spec.masks import BlockSparse
 from tilescope.spec.value import knob
 
@@ -58,7 +58,9 @@ class Attention(CacheSpec):
     inactive: tuple[Annotated[int, Field(ge=0)], ...] = knob((), "Sequences switched off; their output is 0")
     shared_prefix: Lengths = knob(0, "Leading keys that sequences share, read once", unit="tokens")
 
-    scale: float | None = knob(None, "Softmax scale; head_dim ** -0.5 if not given")
+    scale: float | None = knob(
+        None, "Softmax scale; head_dim ** -0.5 if not given", ge=-MAX_SCALE, le=MAX_SCALE
+    )
     softcap: float | None = knob(None, "Scores become softcap * tanh(score / softcap)", ge=1e-6, le=1e30)
     clamp: tuple[float, float] | None = knob(None, "Lowest and highest score")
     alibi: AlibiForm | None = knob(None, "Adds slope times: j - i, its signed square root, or j")

@@ -1,22 +1,23 @@
 """A dispatch table: the schedule to use for each batch size and context length."""
 
-import json
-import os
 from bisect import bisect_left
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
 from tilescope.spec.errors import InputError
+from tilescope.spec.reading import FilePath, about, check_version, parse_json, plain_keys, read_bytes
 from tilescope.spec.schedule import Schedule
 from tilescope.spec.value import Value, knob
 
-MAX_TABLE_BYTES = 1 << 24
+VERSION = 1
+MAX_DISPATCH_BYTES = 1 << 24
 
 
 class Bucket(Value):
+    """The schedule for calls of up to one batch size and one length."""
+
     batch: int = knob(..., "Most sequences, or rows of a matmul's x, that it serves", ge=1)
     length: int = knob(0, "Most keys in the longest sequence; 0 for a matmul", ge=0)
     schedule: Schedule
@@ -26,6 +27,8 @@ class Bucket(Value):
 
 
 class DispatchTable(Value):
+    """A grid of buckets. The kernels take it in place of a Schedule."""
+
     version: Literal[1] = 1
     op: Literal["attention", "matmul"]
     times: str = knob("", "Whether the times were measured or simulated, and on what")
@@ -53,7 +56,7 @@ class DispatchTable(Value):
 
 
 def dispatched(table: object, op: str, batch: int, length: int = 0) -> Schedule:
-    """For a kernel whose `schedule` argument is neither None nor a Schedule."""
+    """The schedule of one call, for a kernel whose `schedule` argument is neither None nor a Schedule."""
     if not isinstance(table, DispatchTable):
         raise InputError(f"schedule is a {type(table).__name__}; give a Schedule, a DispatchTable, or None")
     if table.op != op:
@@ -61,19 +64,12 @@ def dispatched(table: object, op: str, batch: int, length: int = 0) -> Schedule:
     return table.pick(batch, length)
 
 
-def load_dispatch_table(path: str | os.PathLike[str]) -> DispatchTable:
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            document = json.loads(file.read(MAX_TABLE_BYTES))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a dispatch table's JSON: {error}") from None
-    if not isinstance(document, dict) or document.get("version") != 1:
-        raise InputError(
-            f"{path} is not a dispatch table of version 1; write one with tilescope tune --table"
-        )
-    try:
-        return DispatchTable(**document)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+def load_dispatch_table(path: FilePath) -> DispatchTable:
+    """Reads the JSON file that `tilescope tune --table` writes."""
+    content = read_bytes(path, MAX_DISPATCH_BYTES)
+    with about(path):
+        document = plain_keys(parse_json(content, "a dispatch table"))
+        if "version" not in document:
+            raise InputError("it is not a dispatch table of version 1; write one with tilescope tune --table")
+        check_version(document.pop("version"), VERSION)
+        return DispatchTable(version=VERSION, **document)

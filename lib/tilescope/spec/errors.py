@@ -13,3 +13,8 @@ def suggest(word: object, known: Iterable[str]) -> str:
     names = list(known)
     close = get_close_matches(str(word).lower(), names, n=1)
     return f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(names)}"
+
+
+def misspelling_of(word: str, known: Iterable[str]) -> str | None:
+    """The known name that `word` is a slip away from, for files that may also hold names of their own."""
+    return next(iter(get_close_matches(word.lower(), list(known), n=1, cutoff=0.85)), None)

@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import tomllib
 import zlib
 from pathlib import Path
 from typing import Any
@@ -16,17 +15,27 @@ from tilescope.spec.experiment import PROBLEMS, Experiment
 from tilescope.spec.field_text import to_text
 from tilescope.spec.machine_files import machine_names
 from tilescope.spec.models import MODEL_PRESETS
+from tilescope.spec.reading import (
+    FilePath,
+    about,
+    check_size,
+    check_version,
+    parse_toml,
+    plain_name,
+    read_bytes,
+)
 from tilescope.spec.saving import save_text
 from tilescope.spec.schedule import Schedule
 
 VERSION = 1
 MAX_EXPERIMENT_BYTES = 1 << 24
+_TABLES = ("problem", "schedule", "tiles", "machine", "sparse")
 _PACKED = "~"  # opens a link's value that is compressed JSON
 _LONGEST_PLAIN = 200  # characters of a value in a link
 
 
 def to_toml(experiment: Experiment, folder: Path | None = None) -> str:
-    """Only what differs from the defaults. A tensor file is named relative to `folder`."""
+    """A file's text, with only what differs from the defaults. Paths in it start at `folder`."""
     document: dict[str, Any] = {"version": VERSION}
     for name, value in experiment.flat().items():
         if name in PROBLEMS[experiment.problem.op].model_fields:
@@ -39,53 +48,47 @@ def to_toml(experiment: Experiment, folder: Path | None = None) -> str:
         else:
             document[name] = value
     if experiment.tensors and folder:
-        tensors = Path(experiment.tensors).expanduser().resolve()
+        tensors = os.path.realpath(os.path.expanduser(experiment.tensors))
         document["tensors"] = os.path.relpath(tensors, folder.resolve())
     return tomli_w.dumps(document)
 
 
 def from_toml(content: str | bytes, folder: Path | None = None) -> Experiment:
-    """Paths start at `folder`. Without one, as for an upload, the text may name no file."""
-    if len(content) > MAX_EXPERIMENT_BYTES:
-        raise InputError(f"it is over {MAX_EXPERIMENT_BYTES >> 20} MiB, so it is not an experiment file")
-    try:
-        document = tomllib.loads(content if isinstance(content, str) else content.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError("it is not UTF-8 text; give an experiment's TOML file, saved as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"it is not valid TOML: {error}") from None
-    fields: dict[str, Any] = {}
+    """Reads a file's content. Paths start at `folder`; without one, as for an upload, none is allowed."""
+    check_size(len(content), MAX_EXPERIMENT_BYTES)
+    return _build(_flatten(parse_toml(content)), "version", folder)
+
+
+def _flatten(document: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Each field's flat name and value, whichever table it stands in."""
+    fields: list[tuple[str, Any]] = []
     for key, entry in document.items():
-        if key.lower() == "tiles" and isinstance(entry, dict):
+        table = plain_name(key) if isinstance(entry, dict) else None
+        if table in ("problem", "schedule"):
+            fields += entry.items()
+        elif table == "tiles":
             for step, tile in entry.items():
-                for name, value in (tile if isinstance(tile, dict) else {"tile": tile}).items():
-                    _add(fields, f"{step}.{name}", value)
-            continue
-        is_section = key.lower() in ("problem", "schedule") and isinstance(entry, dict)
-        if isinstance(entry, dict) and not is_section and key.lower() not in ("machine", "sparse"):
-            raise InputError(
-                f"unknown table [{key}]: {suggest(key, ['problem', 'schedule', 'tiles', 'machine'])}"
-            )
-        for name, value in entry.items() if is_section else [(key, entry)]:
-            _add(fields, name, value)
-    return _build(fields, "version", folder)
+                settings = tile if isinstance(tile, dict) else {"tile": tile}
+                fields += [(f"{step}.{name}", value) for name, value in settings.items()]
+        else:
+            fields.append((key, entry))
+    return fields
 
 
-def load_experiment(path: str | os.PathLike[str]) -> Experiment:
-    source = Path(path).expanduser()
-    if source.suffix.lower() == ".json" or (str(path) in MODEL_PRESETS and not source.exists()):
+def load_experiment(path: FilePath) -> Experiment:
+    """Reads a TOML file. The paths in it start at its folder."""
+    source = Path(os.path.expanduser(path))
+    is_preset = str(path) in MODEL_PRESETS and not source.exists()
+    if source.suffix.lower() == ".json" or is_preset:
         raise InputError(f"{path} is not an experiment's TOML file; if it is a model, give it as --model")
-    try:
-        with source.open("rb") as file:
-            return from_toml(file.read(MAX_EXPERIMENT_BYTES + 1), source.parent)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    content = read_bytes(path, MAX_EXPERIMENT_BYTES)
+    with about(path):
+        return from_toml(content, source.parent)
 
 
-def save_experiment(experiment: Experiment, path: str | os.PathLike[str]) -> None:
-    save_text(path, to_toml(experiment, Path(path).expanduser().parent))
+def save_experiment(experiment: Experiment, path: FilePath) -> None:
+    """Writes a TOML file, or replaces one in a single step."""
+    save_text(path, to_toml(experiment, Path(os.path.expanduser(path)).parent))
 
 
 def to_link(experiment: Experiment) -> str:
@@ -105,17 +108,14 @@ def to_link(experiment: Experiment) -> str:
 
 
 def from_link(link: str) -> Experiment:
-    """Takes a whole address, or only its query string."""
+    """Reads a whole address, or only its query string."""
     if len(link) > MAX_EXPERIMENT_BYTES:
         raise InputError(f"link: it is over {MAX_EXPERIMENT_BYTES >> 20} MiB long")
     query = link.strip().partition("#")[0].rpartition("?")[2]
-    fields: dict[str, Any] = {}
-    try:
-        for name, text in parse_qsl(query, keep_blank_values=True):
-            _add(fields, name, _unpack(name, text) if text.startswith(_PACKED) else text)
+    with about("link"):
+        pairs = parse_qsl(query, keep_blank_values=True)
+        fields = [(name, _unpack(name, text) if text.startswith(_PACKED) else text) for name, text in pairs]
         return _build(fields, "v", None)
-    except InputError as error:
-        raise InputError(f"link: {error}") from None
 
 
 def _unpack(name: str, text: str) -> Any:
@@ -129,25 +129,28 @@ def _unpack(name: str, text: str) -> Any:
     raise InputError(f"{name} is cut short or damaged; copy the whole link again")
 
 
-def _add(fields: dict[str, Any], name: str, value: Any) -> None:
-    name = name.strip().lower().replace("-", "_")
-    if name in fields:
-        raise InputError(f"{name} is given twice; keep one")
-    fields[name] = value
-
-
-def _build(fields: dict[str, Any], version_key: str, folder: Path | None) -> Experiment:
-    if str(version := fields.pop(version_key, None)) != str(VERSION):
-        found = "is missing" if version is None else f"is {version!r:.20}"
-        raise InputError(f"{version_key} {found}; this release reads {version_key} = {VERSION}")
-    for name in ("machine", "tensors"):
-        given = fields.get(name)
-        if not isinstance(given, str) or (name == "machine" and given.strip().lower() in machine_names()):
-            continue
-        is_path = name == "tensors" or given.lower().endswith(".toml") or "/" in given
-        if not is_path:
-            raise InputError(f"unknown machine {given!r:.60}: {suggest(given, machine_names())}")
-        if folder is None:
-            raise InputError(f"{name} names a file, which only an experiment file on this computer may do")
-        fields[name] = os.path.abspath(folder / Path(given).expanduser())
+def _build(pairs: list[tuple[str, Any]], version_key: str, folder: Path | None) -> Experiment:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        name = ".".join(map(plain_name, key.split(".")))
+        if name in fields:
+            raise InputError(f"{name} is given twice; keep one")
+        fields[name] = value
+    check_version(fields.pop(version_key, None), VERSION, version_key)
+    for name, value in fields.items():
+        if isinstance(value, dict) and name not in _TABLES:
+            raise InputError(f"unknown table [{name}]: {suggest(name, _TABLES)}")
+    if isinstance(machine := fields.get("machine"), str) and machine.strip().lower() not in machine_names():
+        if not machine.lower().endswith(".toml") and "/" not in machine:
+            raise InputError(f"unknown machine {machine!r:.60}: {suggest(machine, machine_names())}")
+        fields["machine"] = _beside(folder, "machine", machine)
+    if isinstance(tensors := fields.get("tensors"), str):
+        fields["tensors"] = _beside(folder, "tensors", tensors)
     return Experiment().change(**fields)
+
+
+def _beside(folder: Path | None, name: str, path: str) -> str:
+    """The full path of a file that an experiment file names."""
+    if folder is None:
+        raise InputError(f"{name} names a file, which only an experiment file on this computer may do")
+    return os.path.abspath(folder / os.path.expanduser(path))

@@ -12,7 +12,7 @@ from tilescope.spec.value import Value
 
 _SPELLINGS = {
     "fp16": "f16", "float16": "f16", "half": "f16", "bfloat16": "bf16", "fp32": "f32", "float32": "f32",
-    "fp8_e4m3": "fp8", "e4m3": "fp8",
+    "fp8_e4m3": "fp8", "e4m3": "fp8", "float8_e4m3fn": "fp8",
 }  # fmt: skip
 
 
@@ -37,12 +37,12 @@ def choices(field: FieldInfo) -> list[Any]:
 
 
 def from_text(name: str, field: FieldInfo, text: str) -> Any:
-    """What is left as text is for the field's own validation to read or to refuse."""
+    """The value that `text` spells. What stays text is for the field's validation to read or refuse."""
     parts, word = type_parts(field.annotation), text.strip().lower()
     if word in ("", "none", "auto") and not field.is_required():
         return field.default
     if choices(field):
-        return word if word in choices(field) else _SPELLINGS.get(word, word)
+        return word if word in choices(field) else _SPELLINGS.get(word.removeprefix("torch."), word)
     if nested := [part for part in parts if isinstance(part, type) and issubclass(part, Value)]:
         return text if str in parts else _pairs(name, nested[0], word)
     if parts.count(tuple) == 2:
@@ -55,6 +55,7 @@ def from_text(name: str, field: FieldInfo, text: str) -> Any:
 
 
 def to_text(value: Any) -> str:
+    """The spelling that `from_text` reads back."""
     if isinstance(value, dict):
         return ",".join(f"{name}:{to_text(member)}" for name, member in value.items()) or "default"
     if isinstance(value, tuple | list):
@@ -63,6 +64,7 @@ def to_text(value: Any) -> str:
 
 
 def _pairs(name: str, model: type[Value], text: str) -> dict[str, Any]:
+    """The whole-number fields of a nested Value, from text such as "block=64,before=128"."""
     pairs = [
         re.split("[:=]", item, maxsplit=1) for item in re.findall(r"[^\s,;]+", text) if item != "default"
     ]

@@ -2,8 +2,6 @@
 
 import re
 
-import numpy as np
-
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.limits import MAX_BATCH, MAX_LENGTH
 
@@ -16,8 +14,10 @@ _SUFFIXES = {"": 1, "k": 1 << 10, "m": 1 << 20}
 
 
 def parse_integer(name: str, text: str) -> int:
-    """Such as 4096, 4_096, 4096.0 or 4k, where k is 1024."""
+    """Reads 4096, 4_096, 4096.0 or 4k, where k is 1024. `name` is for the message."""
     match = _NUMBER.fullmatch(text.strip().lower())
+    if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", text.strip()):
+        raise InputError(f"{name}: {text.strip()[:40]!r} may have thousands separators; write digits alone")
     if match and re.fullmatch(r"-?\d+", digits := match[1].replace("_", "")):
         return int(digits) * _SUFFIXES[match[2]]
     if match and (number := float(digits) * _SUFFIXES[match[2]]).is_integer():
@@ -70,6 +70,8 @@ def _draw(name: str, kind: str, texts: list[str], batch: int, seed: int, lowest:
     valid = len(texts) == len(numbers) == 2 and 0 <= min(numbers) <= max(numbers) <= MAX_LENGTH
     if not valid or (kind == "uniform" and numbers[0] > numbers[1]):
         raise InputError(f"{name}: write {kind}({DISTRIBUTIONS[kind]}), with numbers from 0 to {MAX_LENGTH}")
+    import numpy as np  # only here, since `tilescope model` needs none of it
+
     first, second = numbers
     rng = np.random.default_rng([seed, *name.encode()])
     if kind == "uniform":

@@ -2,19 +2,27 @@
 
 import json
 import os
-import tomllib
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.machine import KERNEL_NAMES, Accuracy, Kernel, Machine
+from tilescope.spec.reading import (
+    FilePath,
+    about,
+    check_version,
+    parse_toml,
+    plain_keys,
+    plain_name,
+    read_bytes,
+)
 from tilescope.spec.value import Value
 
 VERSION = 1
 FOLDER = Path(__file__).with_name("machines")
 _ALIASES = {"ascend910b": "ascend910b2"}
-_MAX_FILE_BYTES = 1 << 20
+MAX_MACHINE_BYTES = 1 << 20
 _TEXT_FIELDS = ("name", "kind", "description")
 _TABLES = ("kernels", "accuracy", "sources")
 
@@ -23,13 +31,14 @@ def machine_names() -> list[str]:
     return sorted([*_ALIASES, *(path.stem for path in FOLDER.glob("*.toml"))])
 
 
-def read_machine(name_or_path: str | os.PathLike[str]) -> Machine:
+def read_machine(name_or_path: FilePath) -> Machine:
+    """A built-in machine by its name, or a TOML file."""
     given = os.fspath(name_or_path)
     name = given.strip().lower()
     if name in machine_names():
         return _built_in(_ALIASES.get(name, name))
-    if Path(given).expanduser().is_file():
-        return _read(Path(given).expanduser())
+    if os.path.exists(os.path.expanduser(given)):
+        return _read(Path(given))
     if name.endswith(".toml") or os.sep in given:
         raise InputError(f"there is no machine file {given}")
     raise InputError(f"unknown machine {given!r}, and no such TOML file: {suggest(given, machine_names())}")
@@ -41,54 +50,52 @@ def _built_in(name: str) -> Machine:
 
 
 def _read(path: Path) -> Machine:
-    try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise InputError("it is larger than 1 MiB, so it is no machine file")
-        return parse_machine(path.read_text(encoding="utf-8-sig"), path.stem)
-    except UnicodeDecodeError:
-        raise InputError(f"machine file {path} is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, InputError) as error:
-        raise InputError(f"machine file {path}: {error}") from None
+    content = read_bytes(path, MAX_MACHINE_BYTES)
+    with about(f"machine file {path}"):
+        return parse_machine(content, path.stem)
 
 
-def parse_machine(text: str, name: str = "custom") -> Machine:
-    """`base` names a built-in machine to start from. Its accuracy is only borrowed: it was another chip's."""
-    try:
-        given = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"not valid TOML: {error}") from None
-    if (version := given.pop("version", None)) != VERSION:
-        found = "is missing" if version is None else f"is {version!r}"
-        raise InputError(f"version {found}, and this release reads version = {VERSION}")
-    fields: dict[str, Any] = {"kernels": {}, "sources": {}}
-    if (base := given.pop("base", None)) is not None:
-        if base not in machine_names():
-            raise InputError(f"base is {base!r}: {suggest(base, machine_names())}")
-        fields = read_machine(base).model_dump(exclude_unset=True, exclude={"description"})
-        for found in fields.get("accuracy", {}).values():
-            found["borrowed_from"] = found.get("borrowed_from") or fields["name"]
+def parse_machine(content: str | bytes, name: str = "custom") -> Machine:
+    """Reads a file's content. `name` serves if the file gives none."""
+    given = plain_keys(parse_toml(content))
+    check_version(given.pop("version", None), VERSION)
+    fields = _inherited(given.pop("base")) if "base" in given else {"kernels": {}, "sources": {}}
     fields["name"] = name
+    if isinstance(kind := given.get("kind"), str):
+        given["kind"] = kind.strip().lower()
     sources = fields["sources"]
     for family, constants in _families(given, "kernels").items():
         plain = _constants(Kernel, constants, f"kernels.{family}.", sources)
         fields["kernels"][family] = fields["kernels"].get(family, {}) | plain
     accuracy = fields.pop("accuracy", {}) | _families(given, "accuracy")
     fields |= _constants(Machine, given, "", sources)
-    fields["kernels"] = _each(Kernel, "kernels", fields["kernels"])
-    return Machine(**fields, accuracy=_each(Accuracy, "accuracy", accuracy))
+    fields["kernels"] = _validated(Kernel, "kernels", fields["kernels"])
+    return Machine(**fields, accuracy=_validated(Accuracy, "accuracy", accuracy))
+
+
+def _inherited(base: object) -> dict[str, Any]:
+    """The fields of a built-in machine. Its accuracy is marked as borrowed, since it was another chip's."""
+    if (name := str(base).strip().lower()) not in machine_names():
+        raise InputError(f"base is {base!r:.60}: {suggest(name, machine_names())}")
+    fields = read_machine(name).model_dump(exclude_unset=True, exclude={"description"})
+    for accuracy in fields.get("accuracy", {}).values():
+        accuracy["borrowed_from"] = accuracy.get("borrowed_from") or fields["name"]
+    return fields
 
 
 def _families(given: dict[str, Any], section: str) -> dict[str, Any]:
+    """Takes a section out of `given`: a table for each family of kernels."""
     tables = given.pop(section, {})
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise InputError(f"{section} must hold tables, such as [{section}.matmul]")
-    for family in tables:
+    families = {family: plain_keys(table) for family, table in plain_keys(tables).items()}
+    for family in families:
         if family not in KERNEL_NAMES:
             raise InputError(f"unknown table [{section}.{family}]: {suggest(family, KERNEL_NAMES)}")
-    return tables
+    return families
 
 
-def _each(model: type[Value], section: str, tables: dict[str, Any]) -> dict[str, Value]:
+def _validated(model: type[Value], section: str, tables: dict[str, Any]) -> dict[str, Value]:
     built = {}
     for family, table in tables.items():
         try:
@@ -103,18 +110,34 @@ def _constants(model: type[Value], given: dict[str, Any], path: str, sources: di
     values = {}
     for key, entry in given.items():
         if key not in model.model_fields or key in _TABLES:
-            raise InputError(f"unknown key {path + key!r}: {suggest(key, model.model_fields)}")
+            raise InputError(f"unknown key {path + key!r}: {_advice(model, key)}")
         sources.pop(path + key, None)
         if isinstance(entry, dict):
+            entry = plain_keys(entry)
             if "value" not in entry or set(entry) - {"value", "unit", "source"}:
                 raise InputError(f"{path + key} must be a value, or a table of value, unit and source")
-            if str(entry.get("unit", unit := unit_of(model, key))).lower() != unit.lower():
+            unit = unit_of(model, key)
+            if not _same_unit(str(entry.get("unit", unit)), unit):
                 raise InputError(f"{path + key} is given in {entry['unit']}; convert it to {unit}")
             if "source" in entry:
                 sources[path + key] = str(entry["source"])
             entry = entry["value"]
         values[key] = entry
     return values
+
+
+def _advice(model: type[Value], key: str) -> str:
+    """TOML puts a key that is added at the end of a file into the last table, where it may not belong."""
+    if model is Kernel and key in Machine.model_fields:
+        return "it describes the whole chip, so move it above the first [table]"
+    if model is Machine and key in Kernel.model_fields:
+        return "it describes a family of kernels, so move it into a table such as [kernels.matmul]"
+    return suggest(key, [*model.model_fields, *(["base"] if model is Machine else [])])
+
+
+def _same_unit(given: str, unit: str) -> bool:
+    """In any letter case, except that Gb/s are bits."""
+    return plain_name(given) == plain_name(unit) and not given.strip().startswith("Gb")
 
 
 def unit_of(model: type[Value], key: str) -> str:

@@ -8,7 +8,7 @@ from pydantic import model_validator
 from tilescope.spec.attention import Attention, Lengths
 from tilescope.spec.errors import InputError
 from tilescope.spec.formats import FloatName, FormatName
-from tilescope.spec.limits import MAX_BATCH, MAX_DIMENSION, MAX_HEADS, MAX_LENGTH, MAX_WIDTH
+from tilescope.spec.limits import MAX_BATCH, MAX_DIMENSION, MAX_HEADS, MAX_LENGTH, MAX_SCALE, MAX_WIDTH
 from tilescope.spec.problem import Pairing, check_rotated
 from tilescope.spec.value import Value, knob
 
@@ -48,7 +48,9 @@ class MlaLayer(Value):
     nz_weights: bool = knob(False, "Weights are stored in NZ layout", kinds=("ascend",))
     eps: float = knob(1e-5, "Added to the variance in a norm", ge=0, le=1e30)
     pairing: Pairing = knob("deinterleave", "Which columns RoPE turns together")
-    scale: float | None = knob(None, "Softmax scale; (nope_dim + rope_dim) ** -0.5 if not given")
+    scale: float | None = knob(
+        None, "Softmax scale; (nope_dim + rope_dim) ** -0.5 if not given", ge=-MAX_SCALE, le=MAX_SCALE
+    )
     window: int | None = knob(None, "A query sees this many keys, its own included", unit="tokens", ge=1)
     top_k: int | None = knob(None, "A query sees only a given list of this many keys", ge=1, le=MAX_LENGTH)
 

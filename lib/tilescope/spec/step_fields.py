@@ -15,12 +15,13 @@ Tiles = tuple[tuple[str, Schedule], ...]  # by operation, in the layer's order
 
 
 def schedule_fields(op: str) -> list[str]:
+    """The fields of a Schedule that an operation has, on any kind of machine."""
     kinds = ("cpu", "ascend", "gpu")
     return [name for name in Schedule.model_fields if any(Schedule.applies(name, op, kind) for kind in kinds)]
 
 
 def split_field(layer: object, name: str) -> tuple[str, str]:
-    """The operation and the field, which may be `tile`: the whole tile, in the original's terms."""
+    """A flat name's operation and field, which may be `tile`: the whole tile, in PyPTO's order."""
     step, _, field = name.partition(".")
     if not isinstance(layer, Layer):
         raise InputError(
@@ -28,13 +29,15 @@ def split_field(layer: object, name: str) -> tuple[str, str]:
         )
     if step not in layer.OPERATIONS:
         raise InputError(f"the layer has no operation {step[:60]!r}: {suggest(step, layer.OPERATIONS)}")
-    known = schedule_fields(layer.OPERATIONS[step]) + ["tile"] * (layer.OPERATIONS[step] != "attention")
+    op = layer.OPERATIONS[step]
+    known = schedule_fields(op) if op == "attention" else [*schedule_fields(op), "tile"]
     if field not in known:
         raise InputError(f"{step} has no field {field[:60]!r}: {suggest(field, known)}")
     return step, field
 
 
 def changed_tiles(layer: object, tiles: Tiles | None, given: Mapping[str, Any]) -> Tiles | None:
+    """`tiles` with the flat fields of `given` set, as values or as text."""
     operations: dict[str, str] = getattr(layer, "OPERATIONS", {})
     fields = {step: schedule.model_dump(exclude_none=True) for step, schedule in tiles or ()}
     for name, value in given.items():
@@ -54,12 +57,14 @@ def changed_tiles(layer: object, tiles: Tiles | None, given: Mapping[str, Any]) 
 
 
 def flat_tiles(tiles: Tiles | None) -> dict[str, Any]:
+    """Every field that is set, by its flat name."""
     return {
         f"{step}.{name}": value for step, tile in tiles or () for name, value in tile if value is not None
     }
 
 
 def _whole_tile(step: str, op: str, sizes: Any) -> dict[str, Any]:
+    """The Schedule fields that a tile in PyPTO's order stands for."""
     if sizes is None:
         return dict.fromkeys(("tile_m", "tile_n", "tile_k", "l0"))
     names = "mL0, mL1, kL0, kL1, nL0, nL1" if op == "matmul" else "rows, columns"

@@ -2,39 +2,38 @@
 
 import csv
 import io
-import os
+import math
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from tilescope.spec.errors import InputError
+from tilescope.spec.reading import FilePath, about, decode_text, plain_name, read_bytes
 
-MAX_TABLE_BYTES = 1 << 29
+MAX_TABLE_BYTES = 1 << 27
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 50  # searched for the header
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,. '\u00a0\u202f])\d{3}(\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _COMMENT = re.compile(r"#(?!##+$|(DIV/0!|N/A|VALUE!|REF!|NAME\?|NUM!|NULL!)$)")  # not a spreadsheet's error
+_NUMBERS = re.compile(r"[+-]?(?:[\d., ]|(?<=[, ])-|(?<=\d)[eE][+-]?(?=\d))*")  # one, or a list
+_MARKDOWN = re.compile(r"```\w*|(:?-{2,}:?)+")  # a code fence, or the rule under a header
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
-
-
-def column_name(heading: str) -> str:
-    """ "Tile M" and "tile-m" are both tile_m."""
-    return re.sub(r"[\W_]+", "_", heading.lower()).strip("_")
 
 
 @dataclass(frozen=True)
 class Table:
+    """The cells of a table, as text."""
+
     source: str
     headings: tuple[str, ...]  # as written
-    names: tuple[str, ...]  # see `column_name`
+    names: tuple[str, ...]  # the same as plain names
     rows: list[list[str]]  # stripped cells, as many as there are headings; empty rows are left out
     lines: list[int]  # on which each row starts
     separator: str
 
     def cells(self, name: str) -> list[str]:
-        """Of a column; all empty if there is no such column."""
+        """A column's cells; all empty if there is no such column."""
         place = self.names.index(name) if name in self.names else None
         return ["" if place is None else row[place] for row in self.rows]
 
@@ -47,18 +46,7 @@ class Table:
         In 1,234 or 1.234 the mark may part thousands or decimals. The column's other cells decide.
         """
         cells = self.cells(name)
-        plain = [
-            cell
-            for cell in set(cells)
-            if not _GROUPED.fullmatch(cell) or cell.count(".") + cell.count(",") > 1
-        ]
-        marks = {mark for mark in map(_decimal_mark, plain) if mark}
-        if not marks and (self.separator == "," or not (whole or any("," in cell for cell in cells))):
-            marks = {"."}
-        elif not marks and whole:  # 4.096 is no whole number unless its mark parts thousands; 128.000 may be
-            grouping = {cell[-4] for cell in cells if _GROUPED.fullmatch(cell) and not cell.endswith("000")}
-            grouping |= {mark for cell in plain for mark in ".," if cell.count(mark) > 1}
-            marks = {".", ","} - grouping
+        marks = _decimal_marks(set(cells), self.separator, whole)
         found: dict[str, float | None] = {"": None}
         for row, cell in enumerate(cells):
             if cell not in found:
@@ -69,7 +57,29 @@ class Table:
         return [found[cell] for cell in cells]
 
 
+def as_text(cell: str) -> str:
+    """A cell for CSV output that no spreadsheet takes for a formula. Numbers stay as they are."""
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBERS.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def _decimal_marks(cells: set[str], separator: str, whole: bool) -> set[str]:
+    """Which of "." and "," may be a column's decimal mark. It is settled if there is just one."""
+    clear = [cell for cell in cells if not _GROUPED.fullmatch(cell) or cell.count(".") + cell.count(",") > 1]
+    if shown := {mark for mark in map(_decimal_mark, clear) if mark}:
+        return shown
+    if separator == ",":
+        return {"."}
+    if not whole:
+        return set() if any("," in cell for cell in cells) else {"."}
+    # 4.096 is no whole number unless its mark parts thousands; 128.000 may be.
+    thousands = {cell[-4] for cell in cells if _GROUPED.fullmatch(cell) and not cell.endswith("000")}
+    thousands |= {mark for cell in clear for mark in ".," if cell.count(mark) > 1}
+    return {".", ","} - thousands
+
+
 def _decimal_mark(cell: str) -> str:
+    """The last "." or "," of a cell, unless it is repeated as only a thousands mark is."""
     last = cell[max(cell.rfind("."), cell.rfind(",")) :][:1]
     return last if last in (".", ",") and cell.count(last) == 1 else ""
 
@@ -87,56 +97,66 @@ def _number(cell: str, marks: set[str], whole: bool) -> float:
         number = float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
     except ValueError:
         raise InputError("which is not a number") from None
-    if number - number != 0 or (whole and not number.is_integer()):
+    if not math.isfinite(number) or (whole and not number.is_integer()):
         raise InputError(f"which is not a {'whole' if whole else 'finite'} number")
     return number
 
 
-def read_table(path: str | os.PathLike[str], expected: Collection[str]) -> Table:
-    """`expected` holds names that the header may have, which is how it is told from a title above it."""
-    try:
-        if Path(path).stat().st_size > MAX_TABLE_BYTES:
-            raise InputError(f"{path} is larger than {MAX_TABLE_BYTES >> 20} MiB; split it")
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
-    return parse_table(text, expected, os.fspath(path))
+def read_table(path: FilePath, expected: Collection[str], most_rows: int | None = None) -> Table:
+    """Reads a file. `expected` holds names that the header may have, which tell it from a title above it."""
+    content = read_bytes(path, MAX_TABLE_BYTES)
+    with about(path):
+        text = decode_text(content)
+    return parse_table(text, expected, str(path), most_rows=most_rows)
 
 
 def parse_table(
-    text: str, expected: Collection[str], source: str = "the table", first_line: int = 1
+    text: str,
+    expected: Collection[str],
+    source: str = "the table",
+    first_line: int = 1,
+    most_rows: int | None = None,
 ) -> Table:
-    """`first_line` is the number of the text's first line, for a file that is read a part at a time."""
+    """Reads text. `first_line` is the number of its first line, for a file that is read a part at a time."""
     lines = io.StringIO(text.removeprefix("\ufeff"), newline=None).readlines()
+    if most_rows and len(lines) > most_rows + _TITLE_LINES:
+        raise InputError(f"{source} has {len(lines):,} lines, and the limit is {most_rows:,}; split it")
     start, separator = _find_header(lines, expected, source)
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    rows: list[list[str]] = []
-    numbers, line = [], start + first_line
-    try:
-        for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]) and not (rows and _COMMENT.match(cells[0])):
-                rows.append(cells)
-                numbers.append(line)
-            line = start + reader.line_num + first_line
-    except csv.Error as error:
-        raise InputError(f"{source}, line {line}: {error}; check its quotes") from None
-    headings = rows[0]
+    records = _records(lines[start:], separator, source, start + first_line)
+    header_line, headings = next(records)
     while not headings[-1]:
         headings.pop()
-    names = tuple(map(column_name, headings))
+    names = tuple(map(plain_name, headings))
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"{source}, line {start + 1}: two columns are called {repeated[0]!r}; keep one")
-    kept, kept_lines = [], []
-    for cells, line in zip(rows[1:], numbers[1:], strict=True):
-        if any(cells[len(names) :]):
-            problem = f"it has {len(cells)} cells, but the header has {len(names)}"
+        raise InputError(f"{source}, line {header_line}: two columns are called {repeated[0]!r}; keep one")
+    rows, row_lines, width = [], [], len(names)
+    for line, cells in records:
+        may_be_label = names[0] not in expected and len(cells) >= width  # such as "#12", in a column of runs
+        is_comment = _COMMENT.match(cells[0]) and not (may_be_label and any(cells[1:]))
+        # Files that were joined repeat their header.
+        if is_comment or cells[:width] == headings or _MARKDOWN.fullmatch("".join(cells)):
+            continue
+        if any(cells[width:]):
+            problem = f"it has {len(cells)} cells, but the header has {width}"
             raise InputError(f"{source}, line {line}: {problem}; quote a cell that holds {separator!r}")
-        if cells[: len(names)] != headings:  # joined files repeat their header
-            kept.append(cells[: len(names)] + [""] * (len(names) - len(cells)))
-            kept_lines.append(line)
-    return Table(source, tuple(headings), names, kept, kept_lines, separator)
+        rows.append(cells[:width] + [""] * (width - len(cells)))
+        row_lines.append(line)
+    return Table(source, tuple(headings), names, rows, row_lines, separator)
+
+
+def _records(
+    lines: list[str], separator: str, source: str, first_line: int
+) -> Iterator[tuple[int, list[str]]]:
+    """The line on which each row starts, and its stripped cells. Empty rows are left out."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    line = first_line
+    try:
+        for cells in reader:
+            if any(stripped := [cell.strip() for cell in cells]):
+                yield line, stripped
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise InputError(f"{source}, line {line}: {error}; check its quotes") from None
 
 
 def _find_header(lines: list[str], expected: Collection[str], source: str) -> tuple[int, str]:
@@ -144,10 +164,13 @@ def _find_header(lines: list[str], expected: Collection[str], source: str) -> tu
     best, found = 0, (0, ",")
     for place, line in enumerate(lines[:_TITLE_LINES]):
         for separator in _SEPARATORS:
-            known = sum(column_name(cell) in expected for cell in line[: 1 << 16].split(separator))
+            known = sum(plain_name(cell) in expected for cell in line[: 1 << 16].split(separator))
             if known > best:
                 best, found = known, (place, separator)
     if not best:
         wanted = ", ".join(list(expected)[:8])
-        raise InputError(f"{source} has no header; its first row should name columns such as {wanted}")
+        raise InputError(
+            f"{source} has no header; its first row should name columns such as {wanted}, "
+            "with commas, semicolons, tabs or bars between them"
+        )
     return found

@@ -6,7 +6,6 @@ A field is declared once, with `knob`. Files, links, CLI flags and controls all 
 from collections.abc import Mapping
 from typing import Any, Self
 
-import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
@@ -28,6 +27,8 @@ def knob(
 
 
 class Value(BaseModel):
+    """A frozen pydantic model whose refusals are InputErrors of one sentence."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     def __init__(self, /, **fields: Any) -> None:
@@ -51,10 +52,12 @@ class Value(BaseModel):
 
 
 def _plain(given: Any) -> Any:
-    return given.tolist() if isinstance(given, np.ndarray | np.generic) else given
+    """An array, a tensor or a NumPy number as Python's own values."""
+    return given.tolist() if hasattr(given, "tolist") else given
 
 
 def _describe(model: type[Value], error: ErrorDetails) -> str:
+    """pydantic's account of one failure, as a message for the user."""
     # Union members appear in the path under names such as "constrained-int", which mean nothing to a user.
     path = [str(part) for part in error["loc"] if str(part).isidentifier() or isinstance(part, int)]
     where = ".".join(path)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.sim.timings import Timings
+from tilescope.sim.timings import Timings, row_fields
 from tilescope.spec.errors import InputError
 from tilescope.spec.field_text import to_text
 from tilescope.spec.problem import Problem
@@ -28,7 +28,7 @@ def shortlist(outcome: Outcome, count: int) -> list[Schedule]:
 
 def shortlist_rows(outcome: Outcome, count: int) -> Iterator[dict[str, Any]]:
     """As `tilescope predict` and `calibrate` read them, with `measured_us` left to fill in."""
-    problem = {"op": outcome.problem.op} | outcome.problem.model_dump(exclude_defaults=True)
+    problem = row_fields(outcome.problem)
     for schedule in shortlist(outcome, count):
         fields = problem | schedule.model_dump(exclude_none=True)
         cells = {

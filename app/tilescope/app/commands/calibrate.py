@@ -2,17 +2,16 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from tilescope.sim import calibration, get_machine
-from tilescope.sim.machines import remember_cpu
-from tilescope.sim.timings import read_timings
 from tilescope.spec.errors import InputError
-from tilescope.spec.machine import KernelName, Machine
-from tilescope.spec.machine_files import format_machine
-from tilescope.spec.saving import save_text
+from tilescope.spec.saving import check_writable, save_text
+
+# The simulator is imported inside the functions, so that --help does not wait for it.
+if TYPE_CHECKING:
+    from tilescope.spec.machine import KernelName, Machine
 
 
 def calibrate(
@@ -34,44 +33,50 @@ def calibrate(
     output
         The machine file to write.
     """
-    if not output.expanduser().resolve().parent.is_dir():
-        raise InputError(f"cannot write {output}: there is no folder {output.parent}")
-    if table is None:
-        fitted, notes = _this_cpu(machine)
-    elif output.exists() and table.exists() and output.samefile(table):
+    from tilescope.spec.machine_files import format_machine
+
+    check_writable(output)
+    if table and output.expanduser().resolve() == table.expanduser().resolve():
         raise InputError(f"the machine file would overwrite the table {table}; give -o another name")
-    else:
-        found = calibration.calibrate(read_timings(table), machine, source=table.name)
-        fitted = found.machine
-        notes = [
-            f"{_accuracy(fitted, family)}; it was {error:.1f}%"
-            for family, error in found.error_before.items()
-        ]
-        for family in found.beyond_peak:
-            notes.append(
-                f"The {family} timings are faster than {fitted.name} can be, and the fit follows them. "
-                "Check --machine, and that the benchmark does not reuse its data from a cache."
-            )
-        if found.unused_rows:
-            notes.append(
-                f"Rows left out, with no measured time or a tile that cannot run: {found.unused_rows:,}"
-            )
+    fitted, notes = _fit_table(table, machine) if table else _measure_cpu(machine)
     save_text(output, format_machine(fitted))
     print("\n".join([*notes, f"Wrote {output}. Use it with --machine {output}"]))
 
 
-def _this_cpu(machine: str) -> tuple[Machine, list[str]]:
-    from tilescope.sim.cpu import measure_cpu  # a table needs none of the C kernels
+def _fit_table(table: Path, machine: str) -> tuple["Machine", list[str]]:
+    """The fitted machine, and what to say of the fit."""
+    from tilescope.sim import calibration
+    from tilescope.sim.timings import read_timings
 
+    timings = read_timings(table)
+    found = calibration.calibrate(timings, machine, source=table.name)
+    notes = list(timings.notes)
+    for family, error in found.error_before.items():
+        notes.append(f"{_accuracy(found.machine, family)}; it was {error:.1f}%")
+    for family in found.beyond_peak:
+        notes.append(
+            f"The {family} timings are faster than {found.machine.name} can be, and the fit follows them. "
+            "Check --machine, and that the benchmark does not reuse its data from a cache."
+        )
+    if found.unused_rows:
+        notes.append(f"Rows left out, with no measured time or a tile that cannot run: {found.unused_rows:,}")
+    return found.machine, notes
+
+
+def _measure_cpu(machine: str) -> tuple["Machine", list[str]]:
+    """The same for this CPU, which is remembered as the machine "cpu"."""
     if machine.strip().lower() != "cpu":
         raise InputError(f"only this CPU can be measured here; give a table of timings from {machine}")
+    from tilescope.sim.cpu import measure_cpu
+    from tilescope.sim.machines import get_machine, remember_cpu
+
     print("Measuring this CPU, for about a minute.", file=sys.stderr)
     fitted = measure_cpu(get_machine("cpu", measure=False).cores, thorough=True)
     remember_cpu(fitted)
     return fitted, [_accuracy(fitted, family) for family in fitted.accuracy]
 
 
-def _accuracy(machine: Machine, family: KernelName) -> str:
+def _accuracy(machine: "Machine", family: "KernelName") -> str:
     found = machine.accuracy[family]
     rows = "held-out rows" if found.held_out else "fitted rows (too few to hold any out)"
     return f"{family}: mean error {found.error:.1f}% on {found.rows:,} {rows}"

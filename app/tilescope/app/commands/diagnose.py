@@ -1,90 +1,80 @@
 """`tilescope diagnose`: writes probes for a kernel, or names the fault in its outputs."""
 
-import json as json_format
-import textwrap
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from tilescope.app.terminal import progress_bar
-from tilescope.run.diagnosis.files import diagnose_files, write_probes
-from tilescope.run.diagnosis.probes import purpose_of
-from tilescope.run.diagnosis.verdict import Diagnosis
+from tilescope.app.terminal import Switch, labelled, print_json, progress_bar
+from tilescope.app.value_flags import Flag, field_flag, flags_type, given_flags, text_flag
+from tilescope.spec.attention import Attention
 from tilescope.spec.errors import InputError
+from tilescope.spec.field_text import from_text
+from tilescope.spec.saving import check_writable
+from tilescope.spec.schedule import Schedule
 
-_LABEL_WIDTH, _LINE_WIDTH = 17, 110
-_Switch = Annotated[bool | None, Parameter(negative=())]
-
-
-@Parameter(name="*", group=Group("Both for probes and for a dump", sort_key=1))
-@dataclass
-class Options:
-    window: int | None = None
-    "A query sees this many keys, its own included."
-    chunk: int | None = None
-    "A query sees only its own chunk of this size."
-    softcap: float | None = None
-    "Scores become softcap * tanh(score / softcap)."
-    scale: float | None = None
-    "Softmax scale; head_dim ** -0.5 if not given."
-    causal: bool | None = None
-    "A query sees no later key; on unless switched off."
-    latent_dim: int | None = None
-    "MLA: a value is this many leading columns of its key."
+_LABEL_WIDTH = 18
+_FIELDS = Attention.model_fields | Schedule.model_fields
+_BOTH, _WRITING, _READING = (
+    Group(title, sort_key=place)
+    for place, title in enumerate(["Both for probes and for a dump", "Writing probes", "Reading outputs"])
+)
 
 
-@Parameter(name="*", group=Group("Writing probes", sort_key=2))
-@dataclass
-class Shape:
-    model: str | None = None
-    "A model preset, a config.json, its folder or a Hub name."
-    layer: str | None = None
-    "The model's kind of attention layer."
-    heads: int | None = None
-    kv_heads: int | None = None
-    head_dim: int | None = None
-    v_dim: int | None = None
-    page_size: int | None = None
-    dtype: str | None = None
-    "Of the cache: f32, f16, bf16, fp8 or int8."
-    q_len: int | None = None
-    "New tokens in every sequence; 1 for a decode kernel. They vary if this is not given."
-    sinks: _Switch = None
-    "Each head has one more logit, with no value."
-    bias: _Switch = None
-    "The kernel takes an additive mask."
-    append: _Switch = None
-    "The kernel also writes the new tokens to the cache."
-    rope: Literal["half", "interleaved"] | None = None
-    "The kernel also turns the queries, with this pairing."
+def _fields(group: Group, *names: str) -> list[Flag]:
+    return [field_flag(name, _FIELDS[name], group) for name in names]
 
 
-@Parameter(name="*", group=Group("Reading outputs", sort_key=3))
-@dataclass
-class Kernel:
-    precision: str | None = None
-    "What it rounds to inside: f32, f16, bf16, int8 or fp8. Taken from its arrays if not given."
-    order: str | None = None
-    "Of a dump's cache: NHD, HND, vllm, flashinfer or flashinfer-HND. Worked out if not given."
-    tile_q: int | None = None
-    "Its query tile, in rows."
-    tile_kv: int | None = None
-    "Its KV tile, in keys."
-    split_kv: int | None = None
-    "Its keys in a split; 0 if it does not split."
+_OPTION_FLAGS = _fields(_BOTH, "window", "chunk", "softcap", "scale", "causal", "latent_dim")
+_PROBE_FLAGS = [
+    text_flag("model", "A model preset, a config.json, its folder or a Hub name", _WRITING),
+    text_flag("layer", "The model's kind of attention layer", _WRITING),
+    *_fields(_WRITING, "heads", "kv_heads", "head_dim", "v_dim", "page_size", "sinks", "bias"),
+    text_flag("dtype", "Number format of the cache [f32, f16, bf16, fp8, int8; default f16]", _WRITING),
+    text_flag(
+        "q_len", "New tokens in every sequence; 1 for a decode kernel. They vary if not given", _WRITING
+    ),
+    field_flag("append", _FIELDS["bias"], _WRITING, "The kernel also writes the new tokens to the cache"),
+    text_flag("rope", "The kernel also turns the queries, with this pairing [half, interleaved]", _WRITING),
+]
+_KERNEL_FLAGS = [
+    text_flag(
+        "precision",
+        "What the kernel rounds to inside; that of its arrays if not given [f32, f16, bf16, int8, fp8]",
+        _READING,
+    ),
+    text_flag(
+        "cache_order",
+        "Axes of a dump's cache; worked out if not given [NHD, HND, vllm, flashinfer, flashinfer-HND]",
+        _READING,
+    ),
+    *_fields(_READING, "tile_q", "tile_kv", "split_kv"),
+]
+
+if TYPE_CHECKING:
+    from tilescope.run.diagnosis.verdict import Diagnosis
+
+    OptionFlags = Any
+    ProbeFlags = Any
+    KernelFlags = Any
+else:
+    OptionFlags = flags_type("OptionFlags", _OPTION_FLAGS)
+    ProbeFlags = flags_type("ProbeFlags", _PROBE_FLAGS)
+    KernelFlags = flags_type("KernelFlags", _KERNEL_FLAGS)
 
 
 def diagnose(
     *files: Path,
     output: Annotated[Path | None, Parameter(alias="-o")] = None,
-    json: Annotated[bool, Parameter(negative=())] = False,
-    options: Options | None = None,
-    shape: Shape | None = None,
-    kernel: Kernel | None = None,
+    json: Switch = False,
+    options: OptionFlags | None = None,
+    probe: ProbeFlags | None = None,
+    kernel: KernelFlags | None = None,
 ) -> int:
     """Name the fault in an attention kernel. With no file, write the probes to run it on.
+
+    tilescope diagnose --model llama-3.1-8b -o probes.npz
+    tilescope diagnose probes.npz outputs.npz
 
     Parameters
     ----------
@@ -96,22 +86,42 @@ def diagnose(
         Print JSON.
     """
     if files:
-        _refuse(_given(shape) | ({"output": output} if output else {}), "is for writing probes; leave it out")
-        with progress_bar() as progress:
-            found = diagnose_files(files, progress=progress, **_given(options), **_given(kernel))
-        print(json_format.dumps(found.to_dict(), indent=2) if json else _report(found))
-        return 0 if found.ok else 1
-    _refuse(_given(kernel), "is for reading outputs; give their files too")
-    path = output or Path("probes.npz")
-    if output is None and path.exists():
+        _refuse(
+            given_flags(probe) | ({"output": output} if output else {}), "is for writing probes; leave it out"
+        )
+        return _read_outputs(files, json, given_flags(options) | given_flags(kernel))
+    _refuse(given_flags(kernel), "is for reading outputs; give their files too")
+    if output is None and Path("probes.npz").exists():
         raise InputError("probes.npz is there already; to replace it, name it with -o")
-    names = write_probes(path, **_given(options), **_given(shape))
-    print(json_format.dumps({"file": str(path), "probes": names}) if json else _instructions(path, names))
+    _write_probes(output or Path("probes.npz"), json, given_flags(options) | given_flags(probe))
     return 0
 
 
-def _given(flags: Any) -> dict[str, Any]:
-    return {name: value for name, value in asdict(flags).items() if value is not None} if flags else {}
+def _read_outputs(files: tuple[Path, ...], json: bool, given: dict[str, Any]) -> int:
+    settings = {
+        name: from_text(name, _FIELDS[name], text) if name in _FIELDS and isinstance(text, str) else text
+        for name, text in given.items()
+    }
+    from tilescope.run.diagnosis.files import diagnose_files  # only here, so that --help does not wait for it
+
+    with progress_bar() as progress:
+        found = diagnose_files(files, progress=progress, order=settings.pop("cache_order", None), **settings)
+    if json:
+        print_json(found.to_dict())
+    else:
+        print(_report(found))
+    return 0 if found.ok else 1
+
+
+def _write_probes(path: Path, json: bool, fields: dict[str, Any]) -> None:
+    from tilescope.run.diagnosis.files import write_probes
+
+    check_writable(path)
+    names = write_probes(path, **fields)
+    if json:
+        print_json({"file": str(path), "probes": names})
+    else:
+        print(_instructions(path, names))
 
 
 def _refuse(flags: dict[str, Any], reason: str) -> None:
@@ -120,6 +130,8 @@ def _refuse(flags: dict[str, Any], reason: str) -> None:
 
 
 def _instructions(path: Path, names: list[str]) -> str:
+    from tilescope.run.diagnosis.probes import purpose_of
+
     return "\n".join([
         f"Wrote {len(names)} probes to {path}:",
         *(f"  {name:8} {purpose_of(name)}" for name in names),
@@ -131,7 +143,7 @@ def _instructions(path: Path, names: list[str]) -> str:
     ])  # fmt: skip
 
 
-def _report(found: Diagnosis) -> str:
+def _report(found: "Diagnosis") -> str:
     lines = [("Verdict", f"{found.summary}.")]
     for finding in found.faults:
         lines += [("Evidence", f"{finding.name}: {finding.evidence}"), ("Fix", finding.fix)]
@@ -146,10 +158,4 @@ def _report(found: Diagnosis) -> str:
             *((f"  {label}", words) for label, words in found.where.items()),
         ]
     lines += [("Note", note) for note in found.notes]
-    return "\n".join(
-        textwrap.fill(
-            words, _LINE_WIDTH, initial_indent=f"{label} ".ljust(_LABEL_WIDTH + 1),
-            subsequent_indent=" " * (_LABEL_WIDTH + 1), break_on_hyphens=False, break_long_words=False,
-        )
-        for label, words in lines
-    )  # fmt: skip
+    return labelled(lines, _LABEL_WIDTH)

@@ -1,16 +1,16 @@
 """`tilescope model`: a model's kinds of attention layer, and the size of its KV cache."""
 
-import json as json_format
 from itertools import pairwise
 from typing import Any
 
+from tilescope.app.terminal import Switch, print_json
 from tilescope.spec.lengths import parse_integer
 from tilescope.spec.models import LayerKind, Model, load_model
 
 DEFAULT_CONTEXT = 8192
 
 
-def model(model: str, /, *, context: str = str(DEFAULT_CONTEXT), json: bool = False) -> None:
+def model(model: str, /, *, context: str = str(DEFAULT_CONTEXT), json: Switch = False) -> None:
     """Show a model's kinds of attention layer and the size of its KV cache.
 
     Parameters
@@ -23,7 +23,10 @@ def model(model: str, /, *, context: str = str(DEFAULT_CONTEXT), json: bool = Fa
         Print JSON.
     """
     found, tokens = load_model(model), parse_integer("context", context)
-    print(json_format.dumps(_summary(found, tokens), indent=2) if json else _report(found, tokens))
+    if json:
+        print_json(_summary(found, tokens))
+    else:
+        print(_report(found, tokens))
 
 
 def _summary(model: Model, context: int) -> dict[str, Any]:
@@ -74,6 +77,7 @@ def _report(model: Model, context: int) -> str:
 
 
 def _details(kind: LayerKind) -> list[str]:
+    """What the table has no column for."""
     details = [kind.sharing.upper(), f"layers {_indices(kind.layers)}", f"scale {kind.scale:.4g}"]
     if kind.mla:
         details.append(f"absorbed, so a key is latent {kind.mla.kv_lora_rank} + rope {kind.mla.rope_dim}")
@@ -89,7 +93,7 @@ def _details(kind: LayerKind) -> list[str]:
 
 
 def _indices(layers: tuple[int, ...]) -> str:
-    """Such as "0-31", "1, 3, ..., 41" or "0-4, 6-10, 12-16, ..., 60-61"."""
+    """Layer numbers in runs, such as "0-31", "1, 3, ..., 41" or "0-4, 6-10, 12-16, ..., 60-61"."""
     breaks = [0, *(at for at in range(1, len(layers)) if layers[at] > layers[at - 1] + 1), len(layers)]
     runs = [
         f"{layers[start]}-{layers[stop - 1]}" if stop > start + 1 else str(layers[start])

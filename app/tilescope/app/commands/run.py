@@ -1,42 +1,25 @@
 """`tilescope run`: one experiment, checked and timed here and simulated on its machine."""
 
-import json as json_format
-import textwrap
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from tilescope.app.flags import ExperimentFlags, experiment_from
-from tilescope.app.terminal import progress_bar
-from tilescope.plan.expert_load import expert_load
-from tilescope.run.result import Result, run_experiment
-from tilescope.sim.explain import format_us
-from tilescope.spec.experiment_files import save_experiment
-from tilescope.spec.field_text import to_text
-from tilescope.spec.layers import Layer
-from tilescope.spec.mla import MlaLayer
-from tilescope.spec.problem import Attention, Problem
-from tilescope.spec.saving import save_text
-
-_LABEL_WIDTH, _LINE_WIDTH = 11, 110
-_ALWAYS_SHOWN = {
-    *("batch", "kv_len", "q_len", "heads", "kv_heads", "head_dim", "hidden"),
-    *("m", "n", "k", "kind", "rows", "width", "dtype"),
-    *("tokens", "experts", "per_token", "scheme"),
-}
+from tilescope.app.terminal import Switch, print_json, progress_bar
+from tilescope.spec.saving import check_writable, save_text
 
 
 def run(
     source: str | None = None,
     /,
     *,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    json: Switch = False,
     save: Path | None = None,
     trace: Path | None = None,
     flags: ExperimentFlags | None = None,
 ) -> int:
     """Run, check and simulate one experiment.
+
+    tilescope run --model llama-3.1-8b --batch 8 --kv-len 4k --machine h100
+    tilescope run --m 16 --n 4096 --k 4096 --dtype w4a16 --tile-n 64
 
     Parameters
     ----------
@@ -50,95 +33,23 @@ def run(
     trace
         Write the simulated and the measured timeline to this file, for ui.perfetto.dev.
     """
+    for path in filter(None, (save, trace)):
+        check_writable(path)
     experiment = experiment_from(source, flags)
+
+    # Only here, so that neither --help nor a refusal waits for them.
+    from tilescope.app.commands.run_report import report
+    from tilescope.run.result import run_experiment
+    from tilescope.spec.experiment_files import save_experiment
+
     with progress_bar() as progress:
         result = run_experiment(experiment, progress)
     if save:
         save_experiment(experiment, save)
     if trace:
         save_text(trace, result.to_perfetto())
-    print(json_format.dumps(result.summary(), indent=2) if json else _report(result))
+    if json:
+        print_json(result.summary())
+    else:
+        print(report(result))
     return 0 if result.ok else 1
-
-
-def _report(result: Result) -> str:
-    done, verdict, simulation = result.execution, result.execution.verdict, result.simulation
-    timing, part = done.timing, "the sample" if done.sample else "the output"
-    threads = f"{done.threads_used} of {done.threads}" if done.threads_used < done.threads else done.threads
-    checked = f" Checked {verdict.checked_rows:,} of {verdict.rows:,} rows of {part}."
-    tolerance = f"{verdict.kernel_excess:.1%} of its tolerance"
-    took = format_us(timing.median_us) + (" for the sample alone," if done.sample else "")
-    if getattr(done.problem, "devices", 1) > 1 and done.steps:
-        took += " with the devices' shards run in turn"
-    lines = [
-        ("Problem", _describe(result.experiment.problem)),
-        (
-            "Schedule",
-            " ".join(f"{name}={to_text(value)}" for name, value in done.schedule if value is not None),
-        ),
-        ("Sample", done.sample and f"Too large to run here, so this ran on {done.sample}."),
-        ("Verdict", f"{verdict.summary}.{checked if verdict.checked_rows < verdict.rows else ''}"),
-        (
-            "Error",
-            f"The kernel added {verdict.kernel_error:.2g} ({tolerance}) and "
-            f"storage lost {verdict.storage_error:.2g}, on outputs of up to {verdict.output_size:.3g}.",
-        ),
-        (
-            "Measured",
-            f"{took} on this CPU ({done.isa}, threads: {threads}; "
-            f"median of {timing.repeats}, best {format_us(timing.best_us)}).",
-        ),
-        (
-            "Simulated",
-            f"{format_us(result.predicted_us)} on {simulation.machine.name}. {simulation.error_note}",
-        ),
-        ("Why", simulation.explanation),
-        ("Experts", _expert_load(result)),
-        *(("Warning", f"{warning}.") for warning in result.warnings),
-    ]
-    report = "\n".join(
-        textwrap.fill(
-            text, _LINE_WIDTH, initial_indent=label.ljust(_LABEL_WIDTH), subsequent_indent=" " * _LABEL_WIDTH
-        )
-        for label, text in lines
-        if text
-    )
-    return "\n".join([report, "", *_step_table(result)]) if done.steps else report
-
-
-def _expert_load(result: Result) -> str:
-    step = getattr(result.simulation, "steps", {}).get("gate_up", result.simulation)
-    if not getattr(getattr(step, "problem", None), "expert_rows", None):
-        return ""
-    return expert_load(step.problem, step.schedule.tile_m).sentence
-
-
-def _step_table(result: Result) -> list[str]:
-    width = max(11, *map(len, result.execution.steps))
-    layout = f"{{:10}} {{:{width}}} " + "{:>18} {:>9} {:>10} {:>10} {:>10}"
-    measured = "Sample" if result.execution.sample else "Measured"
-    lines = [layout.format("Stage", "Operation", "Tile", "Error", "Bytes", measured, "Simulated")]
-    for step in result.step_summaries():
-        done, tile = result.execution.steps.get(step["name"]), step["schedule"]
-        sizes = [tile[name] for name in ("tile_q", "tile_kv", "tile_m", "tile_k", "tile_n") if name in tile]
-        error = "-" if done is None else f"{done.verdict.kernel_error:.2g}" if done.verdict.ok else "WRONG"
-        took = format_us(done.timing.median_us) if done else "-"
-        figures = (
-            error,
-            f"{(step['link_bytes'] or step['bytes']) / 1e6:.2f} MB",
-            took,
-            format_us(step["predicted_us"]),
-        )
-        lines.append(layout.format(step["stage"], step["name"], " x ".join(map(str, sizes)), *figures))
-    return lines
-
-
-def _describe(problem: Problem | Layer) -> str:
-    shown = problem.model_dump(include=_ALWAYS_SHOWN) | problem.model_dump(exclude_defaults=True)
-    if isinstance(attention := problem.attention if isinstance(problem, MlaLayer) else problem, Attention):
-        for name, lens in (("kv_len", attention.kv_lens), ("q_len", attention.q_lens)):
-            if isinstance(shown[name], tuple) and len(lens) > 8:
-                shown[name] = f"{lens.min()}..{lens.max()}"
-    if "scale" in shown:
-        shown["scale"] = f"{shown['scale']:.5g}"
-    return " ".join([problem.op, *(f"{name}={to_text(value)}" for name, value in shown.items())])

@@ -10,11 +10,12 @@ from tilescope.check.faults.rotary import turned
 from tilescope.kernels.arrays import as_array, integers, numbers
 from tilescope.kernels.cache import KVCache
 from tilescope.plan.tiling import unroll
+from tilescope.run.tensor_files import check_not_bits
 from tilescope.spec.attention import Attention
-from tilescope.spec.errors import InputError, suggest
+from tilescope.spec.errors import InputError, misspelling_of, suggest
 from tilescope.spec.formats import FORMATS
 
-_NAMES = {
+_NAMES = {  # ours, and what other libraries call the same thing
     "q": "query", "k_cache": "key_cache k_pages paged_k_cache k",
     "v_cache": "value_cache v_pages paged_v_cache v",
     "kv_cache": "paged_kv_cache kv_data", "block_table": "block_tables page_table",
@@ -28,8 +29,12 @@ _NAMES = {
     "tile_q": "block_m", "tile_kv": "block_n", "split_kv": "partition_size",
 }  # fmt: skip
 _ALIASES = {alias: name for name, others in _NAMES.items() for alias in (name, *others.split())}
-_MOST_SCORES = 1 << 31
-_MOST_TABLE_ENTRIES = 1 << 26
+_NOT_READ = {  # they change the right answer, so a dump cannot be judged without them
+    "window_size": "give its left side as window_left",
+    **dict.fromkeys(("mask", "attn_mask", "custom_mask", "alibi_slopes"), "give it as an additive bias"),
+}
+MAX_DUMP_SCORES = 1 << 31
+MAX_DUMP_TABLE = 1 << 26  # entries of its block table
 
 
 def by_our_names(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -43,13 +48,25 @@ def by_our_names(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     return known, [name for name in given if name.lower() not in _ALIASES]
 
 
+def refuse_unused(names: list[str], arguments: Mapping[str, Any]) -> None:
+    """Refuses an unknown array that was meant as an argument: the verdict would be about another call."""
+    for name in names:
+        if name.lower() in _NOT_READ:
+            raise InputError(f"{name} changes the right answer, but is not read; {_NOT_READ[name.lower()]}")
+        meant = misspelling_of(name, _ALIASES)
+        if meant and _ALIASES[meant] not in arguments:
+            raise InputError(f"unknown array {name[:60]!r}: did you mean {meant!r}? Rename it, or remove it")
+
+
 def check_name(name: str) -> str:
+    """Our name for a setting."""
     if name not in _ALIASES:
         raise InputError(f"unknown setting {name!r}: {suggest(name, _NAMES)}")
     return _ALIASES[name]
 
 
 def number(arguments: Mapping[str, Any], name: str, default: Any = None) -> Any:
+    """An argument that is a single number, as Python's."""
     if name not in arguments:
         return default
     array = as_array(name, arguments[name])
@@ -83,10 +100,14 @@ def _required(arguments: Mapping[str, Any], name: str) -> Array:
     if name not in arguments:
         others = " or ".join(_NAMES[name].split()[:2])
         raise InputError(f"{name} is missing; add it, under that name or as {others}")
-    return numbers(name, arguments[name])
+    array = numbers(name, arguments[name])
+    if name in ("q", "k_cache", "kv_cache"):
+        check_not_bits(name, array, ("int16", "uint16"))
+    return array
 
 
 def _cache(arguments: Mapping[str, Any], keys: Array, order: str) -> KVCache:
+    """The cache as attention reads it: with the new tokens, if the kernel writes them."""
     parts = [keys, *([numbers("v_cache", arguments["v_cache"])] if "v_cache" in arguments else [])]
     scales = {name: numbers(name, arguments[name]) for name in ("k_scale", "v_scale") if name in arguments}
     scales = {name: scale.reshape(-1, 1) if scale.ndim < 2 else scale for name, scale in scales.items()}
@@ -124,19 +145,21 @@ def _table(arguments: Mapping[str, Any], page_size: int) -> tuple[Array, Array]:
         for name in ("kv_indptr", "kv_indices", "kv_last_page_len")
     )
     counts = np.diff(starts)
-    if (
-        len(last) != len(counts)
-        or not len(last)
-        or counts.min() < 0
-        or starts[0] < 0
-        or starts[-1] > len(pages)
-    ):
+    one_each = len(last) == len(counts) > 0
+    if not one_each or counts.min() < 0 or starts[0] < 0 or starts[-1] > len(pages):
         raise InputError("kv_indptr must rise within kv_indices, with one entry more than kv_last_page_len")
-    if len(counts) * int(counts.max()) > _MOST_TABLE_ENTRIES:
-        raise InputError(f"the block table would pass {_MOST_TABLE_ENTRIES:,} entries; dump fewer sequences")
+    if len(counts) * int(counts.max()) > MAX_DUMP_TABLE:
+        raise InputError(f"the block table would pass {MAX_DUMP_TABLE:,} entries; dump fewer sequences")
     table = np.full((len(counts), max(1, counts.max())), -1)
     table[unroll(counts)] = pages[starts[0] : starts[-1]]
     return table, np.where(counts > 0, (counts - 1) * page_size + last, 0)
+
+
+def _turned_queries(arguments: Mapping[str, Any], q: Array) -> Array:
+    cos, sin = _required(arguments, "cos"), numbers("sin", arguments.get("sin", []))
+    if cos.shape != sin.shape or cos.ndim != 2 or len(cos) != len(q) or 2 * cos.shape[1] > q.shape[2]:
+        raise InputError(f"cos and sin must both be [{len(q)} tokens, half the columns that are turned]")
+    return turned(q, (cos, sin), "interleaved" if number(arguments, "interleaved") else "half")
 
 
 def _call(arguments: Mapping[str, Any], cache: KVCache) -> AttentionCall:
@@ -160,13 +183,12 @@ def _call(arguments: Mapping[str, Any], cache: KVCache) -> AttentionCall:
         chunk=number(arguments, "chunk"), scale=number(arguments, "scale"),
         softcap=number(arguments, "softcap") or None, sinks="sinks" in arguments, bias="bias" in arguments,
     )  # fmt: skip
-    if (scores := int((problem.q_lens * problem.kv_lens).sum()) * problem.heads) > _MOST_SCORES:
-        raise InputError(f"it has {scores:,} scores, and the limit is {_MOST_SCORES:,}; dump fewer sequences")
+    if (scores := int((problem.q_lens * problem.kv_lens).sum()) * problem.heads) > MAX_DUMP_SCORES:
+        raise InputError(
+            f"it has {scores:,} scores, and the limit is {MAX_DUMP_SCORES:,}; dump fewer sequences"
+        )
     if "cos" in arguments:
-        cos, sin = _required(arguments, "cos"), numbers("sin", arguments.get("sin", []))
-        if cos.shape != sin.shape or cos.ndim != 2 or len(cos) != len(q) or 2 * cos.shape[1] > q.shape[2]:
-            raise InputError(f"cos and sin must both be [{len(q)} tokens, half the columns that are turned]")
-        q = turned(q, (cos, sin), "interleaved" if number(arguments, "interleaved") else "half")
+        q = _turned_queries(arguments, q)
     extras = {
         name: numbers(name, arguments[name]).astype(np.float32)
         for name in ("sinks", "bias")

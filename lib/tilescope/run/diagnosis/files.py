@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from os import PathLike
 from typing import Any
 
@@ -9,32 +10,35 @@ import numpy as np
 import safetensors.numpy
 
 from tilescope.check.faults.catalogue import faults
+from tilescope.kernels.arrays import as_array
+from tilescope.run.array_files import read_arrays
 from tilescope.run.diagnosis.cases import Case, read_case
-from tilescope.run.diagnosis.dumps import by_our_names, check_name, number
+from tilescope.run.diagnosis.dumps import by_our_names, check_name, number, refuse_unused
 from tilescope.run.diagnosis.probes import Probes, place_of
 from tilescope.run.diagnosis.verdict import Diagnosis, diagnose_cases
 from tilescope.run.progress import Progress, quiet
 from tilescope.run.request import make_experiment
-from tilescope.run.tensor_files import MAX_TENSOR_BYTES, read_arrays
+from tilescope.run.tensor_files import MAX_TENSOR_BYTES
 from tilescope.spec.attention import Attention
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.formats import FORMATS
+from tilescope.spec.reading import FilePath, about, check_version
 from tilescope.spec.saving import save_bytes
 
 VERSION = 1
-Source = str | PathLike[str] | Mapping[str, Any]
+Source = FilePath | Mapping[str, Any]
 
 
 def probes_for(problem: Any = None, /, *, append: bool = False, rope: Any = None, **fields: Any) -> Probes:
-    """`problem` and `fields` are what `make_experiment` takes, or an Attention."""
+    """The probes of a problem. `problem` and `fields` are what `make_experiment` takes, or an Attention."""
     source = Experiment(problem=problem) if hasattr(problem, "op") else problem
     chosen: Any = make_experiment(source, **fields).problem
     return Probes(chosen, append, rope)
 
 
-def write_probes(path: str | PathLike[str], problem: Any = None, /, **fields: Any) -> list[str]:
-    """Returns the probes' names. The suffix chooses the format."""
+def write_probes(path: FilePath, problem: Any = None, /, **fields: Any) -> list[str]:
+    """Saves a problem's probes, and returns their names. The suffix chooses the format."""
     if (suffix := str(path).lower().rpartition(".")[2]) not in ("npz", "safetensors"):
         raise InputError(f"the probes' file is {path}; end its name in .npz or .safetensors")
     content, names = probe_file(probes_for(problem, **fields), suffix)
@@ -43,6 +47,7 @@ def write_probes(path: str | PathLike[str], problem: Any = None, /, **fields: An
 
 
 def probe_file(probes: Probes, suffix: str = "npz") -> tuple[bytes, list[str]]:
+    """The content of a file of probes, and their names."""
     arrays: dict[str, Any] = {"version": np.array(VERSION)}
     names, size = [], 0
     for probe, arguments in probes:
@@ -51,10 +56,8 @@ def probe_file(probes: Probes, suffix: str = "npz") -> tuple[bytes, list[str]]:
             if value is not None:
                 array = np.asarray(value, order="C")
                 is_fp8 = array.dtype == FORMATS["fp8"].storage  # as bytes, as vLLM keeps it
-                arrays[f"{probe}.{name}"], size = (
-                    array.view(np.uint8) if is_fp8 else array,
-                    size + array.nbytes,
-                )
+                arrays[f"{probe}.{name}"] = array.view(np.uint8) if is_fp8 else array
+                size += array.nbytes
         if size > MAX_TENSOR_BYTES:
             raise InputError(
                 f"the probes would pass {MAX_TENSOR_BYTES:,} bytes; use fewer heads, or a smaller window"
@@ -65,7 +68,7 @@ def probe_file(probes: Probes, suffix: str = "npz") -> tuple[bytes, list[str]]:
     return buffer.getvalue(), names
 
 
-def read_probes(path: str | PathLike[str]) -> dict[str, dict[str, Any]]:
+def read_probes(path: FilePath) -> dict[str, dict[str, Any]]:
     """Each probe's arguments, by name. Single numbers come as Python's."""
     return {
         probe: {name: array.item() if array.ndim == 0 else array for name, array in arrays.items()}
@@ -81,12 +84,13 @@ def diagnose_files(
     progress: Progress = quiet,
     **settings: Any,
 ) -> Diagnosis:
-    """The arrays of all `sources` together. `settings` add to them, or replace single numbers."""
+    """Diagnoses the arrays of all `sources` together. `settings` add to them, or replace single numbers."""
     arrays = _read(sources)
     given = {check_name(name): value for name, value in settings.items() if value is not None}
     probes, cases, notes = _by_probe(arrays), [], []
     for name, members in (probes or {"dump": arrays}).items():
         arguments, unknown = by_our_names(members)
+        refuse_unused(unknown, arguments | given)
         if unknown:
             notes.append(f"These arrays were not used: {', '.join(unknown[:8]):.200}.")
         if probes and "q" not in arguments:
@@ -96,10 +100,8 @@ def diagnose_files(
         if "out" not in arguments:
             notes.append(f"The probe {name!r:.40} has no output, so it was left out.")
             continue
-        try:
-            cases.append(read_case(name, arguments | given, "NHD" if probes else order))
-        except InputError as error:
-            raise InputError(f"{name:.40}: {error}" if probes else str(error)) from None
+        with about(name[:40]) if probes else nullcontext():
+            cases.append(read_case(name, arguments | given, order or ("NHD" if probes else None)))
     if not cases:
         wanted = (
             f"one array for each probe, named as in {next(iter(probes)):.40}.out" if probes else "it as out"
@@ -116,7 +118,8 @@ def probe_notes(cases: Sequence[Case]) -> Iterator[str]:
     """What the probes left untested, and what they show that is no error."""
     problems = [case.call.problem for case in cases]
     options = [name for name in ("window", "softcap") if not any(getattr(each, name) for each in problems)]
-    options += ["several new tokens"] * all(each.q_lens.max() == 1 for each in problems)
+    if all(each.q_lens.max() == 1 for each in problems):
+        options.append("several new tokens")
     if options:
         yield f"Not probed, since the problem has none: {', '.join(options)}."
     outputs = {case.name: case.out for case in cases if not case.call.problem.bias}  # that differs by batch
@@ -128,6 +131,7 @@ def probe_notes(cases: Sequence[Case]) -> Iterator[str]:
 
 
 def _reading(case: Case) -> str:
+    """How a dump was understood, in a sentence."""
     problem: Attention = case.call.problem
     options = [
         f"{name} {value}" for name in ("window", "chunk", "softcap") if (value := getattr(problem, name))
@@ -147,17 +151,19 @@ def _read(sources: Sequence[Source]) -> dict[str, Any]:
             raise InputError(
                 f"cannot diagnose a {type(source).__name__}; give a function, a dict of arrays or a file"
             )
-        arrays |= source if isinstance(source, Mapping) else read_arrays(str(source))
-    if (version := number(arrays, "version", VERSION)) != VERSION:
-        raise InputError(
-            f"the probes have version {version}, and this Tilescope reads {VERSION}; write them again"
-        )
+        more = source if isinstance(source, Mapping) else read_arrays(source, MAX_TENSOR_BYTES)
+        for name in sorted(arrays.keys() & more.keys()):
+            if as_array(name, arrays[name]).tobytes() != as_array(name, more[name]).tobytes():
+                raise InputError(f"two of the files hold different arrays called {name:.60}; keep one")
+        arrays |= more
+    with about("the probes"):
+        check_version(number(arrays, "version", VERSION), VERSION)
     arrays.pop("version", None)
     return arrays
 
 
 def _by_probe(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Empty for a dump. An array that has only a probe's name is its output."""
+    """Each probe's arrays; empty for a dump. An array that has only a probe's name is its output."""
     probes: dict[str, dict[str, Any]] = {}
     if any(name.lower() in ("q", "query") for name in arrays):
         return probes

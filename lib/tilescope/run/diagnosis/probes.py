@@ -32,7 +32,7 @@ _PROBED = {
     *("op", "batch", "kv_len", "q_len", "heads", "kv_heads", "head_dim", "v_dim", "latent_dim", "page_size"),
     *("dtype", "causal", "window", "chunk", "scale", "softcap", "sinks", "bias"),
 }
-_MOST_VALUES = 1 << 27  # in one probe's cache, or in its scores
+MAX_PROBE_VALUES = 1 << 27  # in one probe's cache, or in its scores
 _PADDING_TOKENS = 2
 
 
@@ -149,8 +149,8 @@ def _check_size(problem: Attention) -> None:
     slots = int(problem.kv_lens.sum()) + (problem.batch + 2) * problem.page_size
     cache = slots * problem.kv_heads * (problem.head_dim + problem.value_dim)
     by_query = (problem.q_lens * np.maximum(problem.kv_lens, problem.head_dim)).sum() * problem.heads
-    if (largest := max(cache, int(by_query))) > _MOST_VALUES:
+    if (largest := max(cache, int(by_query))) > MAX_PROBE_VALUES:
         raise InputError(
-            f"a probe would hold {largest:,} values, and the limit is {_MOST_VALUES:,}; "
+            f"a probe would hold {largest:,} values, and the limit is {MAX_PROBE_VALUES:,}; "
             "use fewer heads, or a smaller window, page or q_len"
         )

@@ -116,7 +116,7 @@ def _read_latent(keys: Keys, family: Family) -> Fields | None:
         ("kv_up", heads * (nope + v_dim), rank),
         ("o", hidden, heads * v_dim),
     ]
-    interleaved = keys.flag("rope_interleave", default=keys.raw("model_type") != "minicpm3")
+    interleaved = keys.flag("rope_interleave", default=True)
     mla = Latent(
         q_lora_rank=q_rank,
         kv_lora_rank=rank,

@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+from tilescope.spec.reading import plain_name
+
 
 @dataclass(frozen=True)
 class Family:
@@ -22,9 +24,7 @@ class Family:
     # Which layers slide, given max_window_layers: those from there on, the even ones before it, all, or
     # those without RoPE.
     sliding: Literal["late", "even-early", "all", "no-rope"] = "late"
-    lists_layers: bool = (
-        False  # its layers differ by no rule that is known here, so the config must list them
-    )
+    lists_layers: bool = False  # its layers follow no known rule, so the config must list them
     recurrent_by_default: bool = False  # if no key says which layers have attention, none has
     last_layer_full: bool = False
     lead_in: tuple[str, ...] = ()  # layer types that come before the attn_layer_period pattern starts
@@ -50,7 +50,8 @@ def find_family(name: str) -> Family:
 
 
 def _stem(name: str) -> str:
-    return re.sub(r"_text.*|For[A-Z].*|(LMHead)?Model$|[-_]", "", name).lower()
+    without_task = re.sub(r"For[A-Z].*|(LMHead)?Model$", "", name.strip())
+    return plain_name(without_task).partition("_text")[0].replace("_", "")
 
 
 @cache

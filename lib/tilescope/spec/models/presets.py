@@ -53,6 +53,7 @@ MODEL_PRESETS: dict[str, dict[str, Any]] = {
     ),
     "llama-3.1-8b": _decoder("llama", 32, 4096, 32, 8, **_LLAMA31, intermediate_size=14336),
     "llama-3.1-70b": _decoder("llama", 80, 8192, 64, 8, **_LLAMA31, intermediate_size=28672),
+    "llama-3.1-405b": _decoder("llama", 126, 16384, 128, 8, **_LLAMA31, intermediate_size=53248),
     "llama-4-scout": _decoder(
         "llama4_text", 48, 5120, 40, 8, head_dim=128, attention_chunk_size=8192, intermediate_size=8192,
         num_local_experts=16, num_experts_per_tok=1, vocab_size=202048, max_position_embeddings=10485760,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tilescope.spec.errors import InputError
+from tilescope.spec.errors import InputError, misspelling_of
 from tilescope.spec.models.attention import read_kinds
 from tilescope.spec.models.families import Family, find_family
 from tilescope.spec.models.feed_forward import read_feed_forward
@@ -14,6 +14,7 @@ from tilescope.spec.models.layer_types import LONGEST_CONTEXT, count_layers, lay
 from tilescope.spec.models.model import Model
 from tilescope.spec.models.overrides import layer_overrides
 from tilescope.spec.models.unknown import unknown_attention_keys
+from tilescope.spec.reading import about
 
 Table = Mapping[str, Any]
 
@@ -24,10 +25,9 @@ _KEYS_NAMED = 12
 
 
 def read_config(config: Table, name: str) -> Model:
-    try:
-        return _read(config, name)
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
+    """The model that a parsed config.json describes. `name` labels it, and any refusal."""
+    with about(name):
+        return _read(_lower_keys(config), name)
 
 
 def _read(config: Table, name: str) -> Model:
@@ -81,8 +81,15 @@ def _read(config: Table, name: str) -> Model:
 def _text_model(config: Table) -> Table:
     """The language model inside a multimodal one."""
     for name in _TEXT_SECTIONS:
-        config = Keys((config,)).section(name) or config
+        if section := Keys((config,)).section(name):
+            config = _lower_keys(section)
     return config
+
+
+def _lower_keys(table: Table) -> Table:
+    """A key that was typed in another letter case must not pass for an unrelated one."""
+    lowered = {key: key.strip().lower() for key in table}
+    return {lower: table.get(lower, table[key]) for key, lower in lowered.items()}
 
 
 def _architecture(table: Table) -> str:
@@ -123,9 +130,14 @@ def _flatten(text: Table) -> Table:
 def _refuse_unknown(tables: Iterable[Table], asked: set[str], layers_listed: bool) -> None:
     unknown = sorted({key for table in tables for key in unknown_attention_keys(table, asked, layers_listed)})
     if unknown:
-        named = ", ".join(repr(key[:60]) for key in unknown[:_KEYS_NAMED])
+        named = ", ".join(_with_suggestion(key[:60], asked) for key in unknown[:_KEYS_NAMED])
         more = f" and {len(unknown) - _KEYS_NAMED} more" if len(unknown) > _KEYS_NAMED else ""
         raise InputError(
             f"attention keys that are not understood: {named}{more}. "
             "If they change no head, width, mask or cache, remove them from a copy of the file"
         )
+
+
+def _with_suggestion(key: str, known: set[str]) -> str:
+    meant = misspelling_of(key, sorted(known))
+    return f"{key!r} (did you mean {meant!r}?)" if meant else repr(key)

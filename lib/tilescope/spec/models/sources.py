@@ -1,6 +1,5 @@
 """Where a model comes from: a preset, a file, a folder, the Hugging Face Hub, or uploaded bytes."""
 
-import json
 import os
 import re
 from pathlib import Path
@@ -9,12 +8,14 @@ from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.models.model import Model
 from tilescope.spec.models.presets import MODEL_PRESETS
 from tilescope.spec.models.reader import read_config
+from tilescope.spec.reading import FilePath, about, check_size, parse_json, read_bytes
 
 MAX_CONFIG_BYTES = 1 << 24  # configs that list each quantised tensor reach a few megabytes
+_WANTED = "the model's config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def load_model(source: str | os.PathLike[str]) -> Model:
+def load_model(source: FilePath) -> Model:
     """Reads a preset, a config.json, its folder, or a Hub name such as "Qwen/Qwen3-8B"."""
     name = os.fspath(source)
     if not name.strip():
@@ -49,19 +50,9 @@ def load_hub_model(name: str) -> Model:
 
 def parse_config(data: bytes, name: str = "config.json") -> Model:
     """Reads the bytes of a config.json. `name` is only a label: no path is touched."""
-    if len(data) > MAX_CONFIG_BYTES:
-        raise InputError(f"{name} is over {MAX_CONFIG_BYTES >> 20} MiB, so it is not a model's config.json")
-    try:
-        config = json.loads(data)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{name} is not JSON: {error.msg} at line {error.lineno}, column {error.colno}; "
-            "give the model's config.json"
-        ) from None
-    except (ValueError, RecursionError):
-        raise InputError(f"{name} is not JSON text in Unicode; give the model's config.json") from None
-    if not isinstance(config, dict):
-        raise InputError(f"{name} does not hold a JSON object; give the model's config.json")
+    with about(name):
+        check_size(len(data), MAX_CONFIG_BYTES)
+        config = parse_json(data, _WANTED)
     return read_config(config, name)
 
 
@@ -70,12 +61,10 @@ def _letters(name: str) -> str:
 
 
 def _read_file(path: Path, name: str) -> Model:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    return parse_config(data, name)
+    content = read_bytes(path, MAX_CONFIG_BYTES)
+    with about(path):
+        config = parse_json(content, _WANTED)
+    return read_config(config, name)
 
 
 def _download(repository: str) -> Path:
