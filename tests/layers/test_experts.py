@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tilescope as ts
-from tilescope.check.shard_reference import gates_of
+from tilescope.check.sharded_reference import gates_of
 from tilescope.plan.expert_load import expert_load
 from tilescope.run.execution import execute
 from tilescope.run.layer import steps_of

@@ -16,7 +16,7 @@ from tilescope.layers.mla_model import mla_fields
 from tilescope.layers.original import PRESETS
 from tilescope.layers.step import Source, edges
 from tilescope.run import steps as running
-from tilescope.run import steps_case
+from tilescope.run.cases.steps import StepsCase
 from tilescope.run.execution import execute
 from tilescope.run.layer import step_experiment, steps_of
 from tilescope.run.prepared import prepare
@@ -113,7 +113,7 @@ def test_only_what_a_tile_changes_is_worked_out_again(monkeypatch):
     experiment = SMALL.change(seed=5)
     execute(experiment)
     case = prepare(experiment).case
-    monkeypatch.setattr(steps_case.StepsCase, "_work_out", lambda *_: pytest.fail("a reference was not kept"))
+    monkeypatch.setattr(StepsCase, "_work_out", lambda *_: pytest.fail("a reference was not kept"))
     assert execute(experiment.change(c1="16,16,32,32,32,32", **{"q_norm.tile_m": 1})).verdict.ok
     assert prepare(experiment).case is case
     assert prepare(experiment.change(batch=5, cache_dtype="int8")).case.weights is case.weights
@@ -226,7 +226,7 @@ def test_a_large_layer_is_simulated_in_full_and_run_on_a_sample():
 
 
 def test_a_sample_runs_and_says_so(monkeypatch):
-    monkeypatch.setattr("tilescope.run.sample.RUN_SECONDS", 0.1)
+    monkeypatch.setattr("tilescope.run.budgets.RUN_SECONDS", 0.1)
     done = execute(SMALL.change(batch=40, seed=7))
     assert done.verdict.ok and "of 40 sequences" in done.sample and done.measured_us is None
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tilescope as ts
-from tilescope.run.mla_case import random_weights
+from tilescope.run.cases.mla import random_weights
 
 LAYER = ts.MlaLayer(heads=3, hidden=40, q_lora_rank=24, kv_lora_rank=32, rope_dim=8, page_size=4)
 WEIGHTS = random_weights(LAYER, 0).named

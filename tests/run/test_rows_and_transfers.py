@@ -75,7 +75,7 @@ def test_an_error_of_a_thousandth_is_found(kind, monkeypatch):
 
 @pytest.mark.parametrize("op", ["row", "transfer"])
 def test_a_large_one_is_simulated_in_full_and_run_on_a_sample(op, monkeypatch):
-    monkeypatch.setattr("tilescope.run.sample._ROW_VALUES", 1 << 14)
+    monkeypatch.setattr("tilescope.run.budgets.ROW_VALUES", 1 << 14)
     result = ts.run_experiment(ts.make_experiment(op=op, rows="1m", machine="ascend910b"))
     assert result.ok and result.execution.sample == "16 of 1,048,576 rows"
     assert result.simulation.memory_bytes == pytest.approx(2**32, rel=0.01)

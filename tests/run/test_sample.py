@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 
 from experiments import attention_experiments, make
-from tilescope.run import prepared, sample
+from tilescope.run import budgets, cuts, prepared, sample
 from tilescope.run.execution import execute
 from tilescope.run.request import make_experiment
 from tilescope.run.result import run_experiment
@@ -37,6 +37,8 @@ def test_a_sample_keeps_the_longest_sequence_and_says_what_it_is():
         {"page_size": "16m", "heads": 64, "kv_heads": 64, "head_dim": 8192},
         {"top_k": "16m", "q_len": 200},
         {"m": "16m", "n": "16m", "k": "16m", "batch": 65536},
+        {"op": "transfer", "collective": "all_reduce", "devices": 256, "rows": 1, "width": "16m"},
+        {"op": "devices", "scheme": "ring", "devices": 64, "tokens": "16m", "head_dim": 8192},
     ],
 )
 def test_the_largest_problems_still_have_a_sample(fields):
@@ -53,14 +55,13 @@ def test_a_long_prefill_is_checked_at_both_ends():
 @settings(max_examples=60)
 @given(attention_experiments())
 def test_every_cut_of_every_kind_of_problem_is_valid(experiment):
-    whole = sample.Sample(experiment.problem, np.arange(experiment.problem.batch), "")
-    for cut in sample._cuts(whole):
-        assert sample._differences(experiment.problem, cut.problem)
+    for cut in cuts.cuts(experiment.problem):
+        assert cuts.describe_cut(experiment.problem, cut.problem)
 
 
 def test_a_sample_is_simulated_in_full_and_has_no_measured_time(monkeypatch):
     experiment = make(batch=40, kv_len=301)
-    monkeypatch.setattr(sample, "RUN_SECONDS", 0.04)
+    monkeypatch.setattr(budgets, "RUN_SECONDS", 0.04)
     monkeypatch.setattr(sample, "CHECK_SECONDS", 0.002)
     result = run_experiment(experiment)
     summary = result.summary()
@@ -80,6 +81,31 @@ def test_data_and_reference_outlive_a_change_of_schedule_but_not_of_data():
     assert np.array_equal(prepared.prepare(make()).case.call.q, first.case.call.q)
 
 
-def test_splits_that_would_take_too_much_memory_are_refused():
-    with pytest.raises(InputError, match="larger split_kv"):
-        execute(make(heads=512, kv_heads=1, head_dim=4, v_dim=512, kv_len=2048, split_kv=1))
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        (
+            {"heads": 512, "kv_heads": 1, "head_dim": 4, "v_dim": 512, "kv_len": 2048, "split_kv": 1},
+            "split_kv",
+        ),
+        ({"m": 2048, "n": 2048, "k": 64, "tile_m": 1, "tile_n": 1}, "4,194,304 tasks"),
+        ({"op": "row", "rows": 4096, "width": 1024, "tile_m": 1, "tile_n": 1}, "4,194,304 tasks"),
+        ({"op": "mla", "batch": 16, "hidden": "256k", "o.tile_m": 1, "o.tile_n": 1}, "o: .* tasks"),
+    ],
+)
+def test_a_schedule_past_the_limits_is_refused_before_any_data_is_made(fields, words, monkeypatch):
+    monkeypatch.setattr(prepared, "_make_case", lambda *_: pytest.fail("the data was made"))
+    monkeypatch.setattr(budgets, "RUN_SECONDS", 100)
+    with pytest.raises(InputError, match=words):
+        execute(make_experiment(**fields))
+
+
+@pytest.mark.parametrize("fields", [{"kv_heads": 1, "heads": 7}, {"kv_heads": 3, "heads": 15}])
+def test_the_reference_is_the_same_in_blocks_of_any_size(fields, monkeypatch):
+    case = prepared.prepare(make_experiment(**fields, q_len=5, kv_len=90, alibi="left", sinks=True)).case
+    whole = case.expect()
+    monkeypatch.setattr("tilescope.check.expect._BLOCK", 1)
+    monkeypatch.setattr("tilescope.check.expect.FEWEST_SCORE_ROWS", 3)
+    in_blocks = case.expect()
+    for name in ("exact", "stored", "tolerance", "lse", "lse_tolerance"):
+        np.testing.assert_allclose(getattr(in_blocks, name), getattr(whole, name), rtol=1e-4, atol=1e-12)

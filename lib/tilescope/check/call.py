@@ -14,6 +14,7 @@ from tilescope.kernels.matmul import matmul
 from tilescope.kernels.weights import PackedWeights
 from tilescope.plan.attention import AttentionPlan, plan_attention
 from tilescope.plan.grid import GridPlan, plan_grid
+from tilescope.spec.layouts import CacheSpec
 from tilescope.spec.problem import Attention, Matmul
 from tilescope.spec.schedule import Schedule
 
@@ -98,6 +99,14 @@ class AttentionCall:
         if problem.shared_prefix:
             options["shared_prefix"] = problem.prefix_lens
         return options
+
+
+def empty_cache(spec: CacheSpec, pages: int, **channel_terms: Any) -> KVCache:
+    """A cache of the shape and format that a problem describes. `channel_terms` are its fixed scales."""
+    return KVCache(
+        pages, spec.page_size, spec.kv_heads, spec.head_dim, spec.dtype, spec.layout, v_dim=spec.v_dim,
+        latent_dim=spec.latent_dim, rope_dtype=spec.rope_dtype, offset=spec.offset, **channel_terms,
+    )  # fmt: skip
 
 
 def held_slots(problem: Attention, table_row: Array, kv_len: int, q_len: int) -> Array:

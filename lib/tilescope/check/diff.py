@@ -4,13 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tilescope.kernels.arrays import Array
 from tilescope.plan.attention import AttentionPlan
 from tilescope.plan.grid import GridPlan
 from tilescope.plan.tiling import Ints, ceil_div
-
-Array = NDArray[Any]
 
 MAP_ROWS, MAP_COLUMNS = 256, 128  # an error map has at most this many cells
 
@@ -73,6 +71,8 @@ def judge(output: Array, expected: Expected, lse: Array | None = None) -> Verdic
         fault = f"storing changed an input {expected.storage_excess:.3g} times as much as its format allows"
     elif not_finite:
         fault = f"{not_finite:,} of {table.size:,} outputs are NaN or infinite"
+        if np.isinf(expected.stored).any():
+            fault += ", since the result is too large for its format; use bf16 or f32"
     elif kernel_excess > 1:
         fault = f"the output at {worst} is off by {kernel_excess:.3g} times what rounding explains"
     elif lse_excess > 1:
@@ -125,9 +125,8 @@ def error_map(output: Array, expected: Expected, plan: AttentionPlan | GridPlan)
         row_borders, column_borders = np.sort(starts, axis=None), np.zeros(1, np.int64)
     else:
         places, height = expected.rows, plan.extents[0]
-        row_borders = (
-            np.arange(0, rows, height)[:, None] + plan.row_tile(np.arange(plan.grid[0]))[0]
-        ).ravel()
+        tops, _ = plan.row_tile(np.arange(plan.grid[0]))
+        row_borders = (np.arange(0, rows, height)[:, None] + tops).ravel()
         column_borders = np.arange(0, columns, plan.tile[1])
     cell = max(1, ceil_div(rows, MAP_ROWS)), ceil_div(columns, MAP_COLUMNS)
 

@@ -16,6 +16,7 @@ from tilescope.plan.tiling import Ints
 from tilescope.spec.problem import Matmul
 
 _BLOCK = 1 << 20  # elements of K, or scores, that are worked on at once
+FEWEST_SCORE_ROWS = 32  # however many the keys: with fewer, the time goes into reading them again and again
 
 Originals = Callable[[int], tuple[Array, Array]]
 
@@ -48,21 +49,22 @@ def expect_attention(
         given = originals(sequence) if originals else held
         if originals:
             excess = max(excess, cache_excess(call.cache, given, held, slots >= 0))
+        chosen = tokens[places] - call.token_range(sequence).start
         for kv_heads in _slices(problem.kv_heads, len(slots) * problem.head_dim):
-            heads = slice(kv_heads.start * problem.group, kv_heads.stop * problem.group)
-            blocks = list(_slices(len(places), len(given[0]) * (heads.stop - heads.start)))
-            chosen = tokens[places] - call.token_range(sequence).start
+            blocks = _score_blocks(len(places), kv_heads, problem.group, len(given[0]))
             # One float64 copy of the keys at a time: it is the largest thing here.
             keys = _HeadBlock(call, sequence, kv_heads, held)
-            for some in blocks:
+            for some, heads in blocks:
                 at = places[some], heads
-                stored[at], lse[at], tolerance[at], lse_tolerance[at] = keys.bounded(chosen[some], rounding)
+                stored[at], lse[at], tolerance[at], lse_tolerance[at] = keys.bounded(
+                    chosen[some], heads, rounding
+                )
                 progress((places[0] + some.stop * kv_heads.stop / problem.kv_heads) / len(tokens))
             del keys
             if originals:
                 keys = _HeadBlock(call, sequence, kv_heads, given)
-                for some in blocks:
-                    exact[places[some], heads] = keys.exact(chosen[some])
+                for some, heads in blocks:
+                    exact[places[some], heads] = keys.exact(chosen[some], heads)
                 del keys
         del held, given
 
@@ -98,11 +100,8 @@ def expect_matmul(
         )
         wide_x = given_x[product, own].astype(np.float64)
         for columns in _slices(problem.n, max(problem.k // 4, len(rows))):
-            at, given, held = (
-                (product, own, columns),
-                given_w[matrix, columns],
-                held_w[matrix, columns],
-            )
+            at = product, own, columns
+            given, held = given_w[matrix, columns], held_w[matrix, columns]
             bias = None if call.bias is None else call.bias[columns]
             start = None if call.start is None else call.start[product, rows[own], columns]
             exact[at] = reference.matmul(wide_x, given, bias, start)
@@ -136,41 +135,55 @@ def _with_zero_point(values: Array, has_zero_point: bool) -> Array:
     return sizes + sizes.max(axis=-1, keepdims=True) if has_zero_point else sizes
 
 
+def _score_blocks(tokens: int, kv_heads: slice, group: int, keys: int) -> list[tuple[slice, slice]]:
+    """The tokens and query heads whose scores are worked out together. Only a lone KV head's group is cut."""
+    first, last = kv_heads.start * group, kv_heads.stop * group
+    rows = max(_BLOCK // max(keys, 1), FEWEST_SCORE_ROWS)
+    heads = min(group, rows) if last - first == group else last - first
+    step = max(rows // heads, 1)
+    return [
+        (slice(token, min(token + step, tokens)), slice(head, min(head + heads, last)))
+        for head in range(first, last, heads)
+        for token in range(0, tokens, step)
+    ]
+
+
 class _HeadBlock:
-    """Some KV heads of one sequence, and the query heads that read them."""
+    """The keys and values of some KV heads of one sequence. `heads` are query heads that read them."""
 
     def __init__(
         self, call: AttentionCall, sequence: int, kv_heads: slice, rows: tuple[Array, Array]
     ) -> None:
-        self.call, self.kv_heads, problem = call, kv_heads, call.problem
-        heads = slice(kv_heads.start * problem.group, kv_heads.stop * problem.group)
-        self.q = call.q[call.token_range(sequence), heads]
-        self.sinks = None if call.sinks is None else call.sinks[heads]
+        self.call, self.kv_heads, latent_dim = call, kv_heads, call.problem.latent_dim
+        self.q = call.q[call.token_range(sequence)]
         self.narrow = rows[0][:, kv_heads], rows[1][:, kv_heads]
         self.k = self.narrow[0].astype(np.float64)
-        self.v = (
-            self.k[..., : problem.latent_dim] if problem.latent_dim else self.narrow[1].astype(np.float64)
-        )
-        self.options = call.reference_options(sequence, heads, len(self.k) - int(call.kv_lens[sequence]))
+        self.v = self.k[..., :latent_dim] if latent_dim else self.narrow[1].astype(np.float64)
+        dropped = len(self.k) - int(call.kv_lens[sequence])
+        self.options = call.reference_options(sequence, slice(None), dropped)
 
-    def exact(self, tokens: Ints) -> Array:
-        options: dict[str, Any] = self.options | {"q_dtype": "f32"}
-        return reference.attention(self.q, self.k, self.v, tokens=tokens, sinks=self.sinks, **options)[0]
+    def exact(self, tokens: Ints, heads: slice) -> Array:
+        options = self._options(heads) | {"q_dtype": "f32", "sinks": self._sinks(heads)}
+        return reference.attention(self.q[:, heads], self.k, self.v, tokens=tokens, **options)[0]
 
     @np.errstate(over="ignore", invalid="ignore")  # scores past float32 give a NaN bound, which fails
-    def bounded(self, tokens: Ints, rounding: Rounding | None) -> tuple[Array, Array, Array, Array]:
+    def bounded(
+        self, tokens: Ints, heads: slice, rounding: Rounding | None
+    ) -> tuple[Array, Array, Array, Array]:
         """out and lse, then their tolerances."""
-        problem, (key_norms, sizes, offsets) = self.call.problem, self._sizes
-        score = reference.scores(self.q, self.k, tokens=tokens, **self.options)
-        weights, lse = reference.softmax(score, self.sinks)
-        query_norms = np.linalg.norm(self.q[tokens].astype(np.float32), axis=-1) * abs(problem.softmax_scale)
-        if "logn" in self.options:
-            query_norms *= np.abs(self.options["logn"][tokens, None])
+        problem, q, options = self.call.problem, self.q[:, heads], self._options(heads)
+        score = reference.scores(q, self.k, tokens=tokens, **options)
+        weights, lse = reference.softmax(score, self._sinks(heads))
+        key_norms, sizes, offsets = self._sizes
+        key_norms = key_norms.repeat(q.shape[1] // len(key_norms), axis=0)
+        query_norms = np.linalg.norm(q[tokens].astype(np.float32), axis=-1) * abs(problem.softmax_scale)
+        if "logn" in options:
+            query_norms *= np.abs(options["logn"][tokens, None])
         dot_error, lse_size = dot_tolerance(query_norms[..., None], key_norms, problem.head_dim), np.abs(lse)
         if problem.softcap:
             dot_error += 4 * UNIT * problem.softcap  # tanh is computed to a few units of 1
         if problem.alibi == "left":  # it may be computed as the linear form, plus a constant for each row
-            constant = np.abs(self.options["alibi_slopes"]) * len(self.k)
+            constant = np.abs(options["alibi_slopes"]) * len(self.k)
             dot_error += 4 * UNIT * constant[:, None]
             lse_size += constant
         bounds = attention_tolerance(
@@ -178,15 +191,21 @@ class _HeadBlock:
         )
         return reference.weighted_sum(weights, self.v), lse, *bounds
 
+    def _options(self, heads: slice) -> dict[str, Any]:
+        slopes = self.options.get("alibi_slopes")
+        return self.options if slopes is None else self.options | {"alibi_slopes": slopes[heads]}
+
+    def _sinks(self, heads: slice) -> Array | None:
+        return None if self.call.sinks is None else self.call.sinks[heads]
+
     @cached_property
     def _sizes(self) -> tuple[Array, Array, Array | None]:
-        """The keys' norms [head, key], and the magnitudes of the values and of their offsets."""
+        """The keys' norms [kv_head, key], and the magnitudes of the values and of their offsets."""
         (k, v), value_offsets = self.narrow, None
         if self.call.problem.has_offset:
             key_offsets, value_offsets = offset_sizes(self.call.cache, self.kv_heads, k, v)
             k = np.abs(k) + key_offsets
-        norms = np.sqrt(np.einsum("khd,khd->hk", k, k))
-        return norms.repeat(self.call.problem.group, axis=0), np.abs(v), value_offsets
+        return np.sqrt(np.einsum("khd,khd->hk", k, k)), np.abs(v), value_offsets
 
 
 def _slices(count: int, size_of_each: int) -> Iterator[slice]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from tilescope.check.call import Array
 from tilescope.check.reference import Floats
 from tilescope.check.row_reference import rms_norm, rope, rounded, wide
 from tilescope.spec.mla import MlaLayer
-
-_BLOCK = 1 << 20  # weights widened at once; many small BLAS calls crawl on a busy machine
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +47,8 @@ class MlaReference:
         return self._round(self._linear(values, "o_proj"), layer.post_dtype)
 
     def _linear(self, x: Array, name: str) -> Floats:
-        return product(x, self.weights[f"{name}.weight"]) * self.weights.get(f"{name}.weight_scale", 1)
+        scale = self.weights.get(f"{name}.weight_scale", 1)
+        return reference.in_blocks(wide(x), self.weights[f"{name}.weight"]) * scale
 
     def _norm(self, x: Floats, name: str) -> Floats:
         return self._round(rms_norm(x, self.layer.eps) * wide(self.weights[f"{name}.weight"]))
@@ -60,10 +58,3 @@ class MlaReference:
 
     def _quantised(self, x: Floats, int8: bool) -> Floats:
         return reference.int8_rows(x) if int8 and self.rounding else x
-
-
-def product(x: Array, w: Array, multiply: Callable[[Any, Any], Any] = reference.matmul) -> Floats:
-    """x [m, k] times w [n, k] transposed, a few rows of w at a time."""
-    step = max(16, _BLOCK // w.shape[1])
-    x = wide(x) if multiply is reference.matmul else x
-    return np.hstack([multiply(x, w[first : first + step]) for first in range(0, len(w), step)])

@@ -9,7 +9,6 @@ from tilescope.check import reference, row_reference
 from tilescope.check.call import Array
 from tilescope.check.diff import Expected
 from tilescope.check.expect import row_groups
-from tilescope.check.mla_reference import product
 from tilescope.check.reference import Floats
 from tilescope.check.row_reference import by_group, quantisation, rounded, wide
 from tilescope.check.storage import cache_excess
@@ -43,9 +42,8 @@ def expect_product(problem: Matmul, inputs: Inputs, rows: Ints) -> Expected:
     pairs = [(x[at, own], w[matrix]) for at, own, matrix in row_groups(problem, rows)]
     checked = (np.arange(problem.batch)[:, None] * problem.m + rows).ravel()
     coded = problem.activation_bits == 8 and x.dtype != np.int8  # by the matmul itself
-    exact = np.vstack(
-        [product(reference.int8_rows(some) if coded else some, weights) for some, weights in pairs]
-    )
+    as_multiplied = reference.int8_rows if coded else wide
+    exact = np.vstack([reference.in_blocks(as_multiplied(some), weights) for some, weights in pairs])
     if x.dtype == np.int8:
         return Expected(checked, exact, exact, np.zeros(exact.shape, np.float32))
 
@@ -57,7 +55,7 @@ def expect_product(problem: Matmul, inputs: Inputs, rows: Ints) -> Expected:
         at_tie = np.abs(sizes / np.maximum(step, _TINY) % 1 - 0.5) < 1e-4  # either code is right
         return np.asarray(matmul_tolerance(sizes + step, weights) + (at_tie * step) @ weights.T)
 
-    slack = np.vstack([product(np.abs(some), weights, bound) for some, weights in pairs])
+    slack = np.vstack([reference.in_blocks(np.abs(some), weights, bound) for some, weights in pairs])
     return _once_rounded(checked, exact, slack, lambda values: rounded(values, problem.out_dtype))
 
 

@@ -3,6 +3,7 @@
 Nothing here is shared with the plans or the kernels, so that one mistake cannot appear on both sides.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from tilescope.spec.masks import BlockSparse
 
 Floats = NDArray[np.float64]
+
+_BLOCK = 1 << 20  # weights widened at once; many small BLAS calls crawl on a busy machine
 
 
 def attention(
@@ -139,6 +142,12 @@ def matmul(
         if term is not None:
             y += np.asarray(term, np.float64)
     return y
+
+
+def in_blocks(x: NDArray[Any], w: NDArray[Any], multiply: Callable[[Any, Any], Any] = matmul) -> Floats:
+    """`multiply` of x [M, K] and w [N, K], a block of w's rows at a time, so that w is never widened whole."""
+    step = max(16, _BLOCK // w.shape[1])
+    return np.hstack([multiply(x, w[first : first + step]) for first in range(0, len(w), step)])
 
 
 def _by_kv_head(x: NDArray[Any], kv_heads: int) -> NDArray[Any]:

@@ -5,15 +5,14 @@ from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 from tilescope.check.reference import Floats, weighted_sum
+from tilescope.kernels.arrays import Array
 from tilescope.spec.formats import FORMATS, FloatName, Format
-
-Array = NDArray[Any]
 
 UNIT = FORMATS["f32"].roundoff  # the kernels compute in float32
 _LEAST_WEIGHT = 2.0**-60  # a weight below this may be lost to underflow
+_DRIFT = 4  # times the difference between a layer's two references, which a run may be off by
 _LOG_RANGE = 50.0  # a key that scores this far under the LSE has no say in the result
 
 
@@ -73,6 +72,20 @@ def dot_tolerance(query_norms: Array, key_norms: Array, width: int) -> Array:
 def matmul_tolerance(x_sizes: Array, w_sizes: Array, added: Any = 0.0) -> Array:
     """[M, N], from the magnitudes [M, K] and [N, K] of what is multiplied, and of what is then added."""
     return np.asarray(UNIT * (np.sqrt(x_sizes.shape[-1]) + 8) * (x_sizes @ w_sizes.T + added))
+
+
+def layer_tolerance(expected: Floats, other: Floats, dtype: FloatName, parts: int = 1) -> Array:
+    """For a layer's output [token, column], from two references of which only one rounds on the way.
+
+    Two right runs drift apart once a tie rounds differently, until they differ about as much as these two.
+    `parts` devices each round their own part of a sum.
+    """
+    with np.errstate(invalid="ignore"):
+        drift = np.abs(expected - other).max(axis=1, keepdims=True)
+    drift = _DRIFT * np.sqrt(parts) * np.maximum(drift, drift.mean())
+    # float32 sums, and the last rounding, differ even if nothing before them does.
+    floor = (256 * UNIT + 2 * FORMATS[dtype].roundoff) * np.abs(expected).max(axis=1, keepdims=True)
+    return np.broadcast_to(drift + floor, expected.shape)
 
 
 def storage_bound(original: Array, stored_as: Format, step: Any = 1.0) -> Array:

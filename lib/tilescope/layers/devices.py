@@ -17,7 +17,8 @@ def devices_programs(layer: ShardedLayer, every: bool) -> list[Program]:
     """The device with the most work comes first, and alone unless `every` one is wanted."""
     build = {"tensor": _block, "sequence": _block, "ring": _ring}.get(layer.scheme, _overlapped_matmul)
     busiest = layer.devices - 1 if layer.scheme == "ring" else 0
-    programs = [Program(layer, device) for device in dict.fromkeys([busiest, *range(layer.devices * every)])]
+    others = [device for device in range(layer.devices) if every and device != busiest]
+    programs = [Program(layer, device) for device in (busiest, *others)]
     for program in programs:
         build(program, layer)
     return programs
@@ -38,6 +39,7 @@ def input_shapes(layer: ShardedLayer) -> dict[str, tuple[int, ...]]:
 
 
 def _share(total: int, parts: int, part: int, start: int = 0) -> slice:
+    """One of `parts` nearly equal pieces of `total` rows or columns."""
     return spans(even_shares(total, parts), start)[part]
 
 
@@ -65,12 +67,12 @@ def _block(program: Program, layer: ShardedLayer) -> None:
     heads, kv_heads, inner = layer.heads // devices, max(layer.kv_heads // devices, 1), layer.inner // devices
     q_width, kv_width = heads * layer.head_dim, kv_heads * layer.head_dim
 
-    def normed(name: str, **more: Any) -> str:
-        residual: Any = "before" if more else None
-        problem = RowOp(rows=_size(rows), width=hidden, dtype=layer.working, residual=residual)
-        x = program.add(
-            name, "RMS norm", problem, x=program.take("x", rows), gamma=program.take("gamma"), **more
+    def normed(name: str, residual: str | None = None) -> str:
+        problem = RowOp(
+            rows=_size(rows), width=hidden, dtype=layer.working, residual="before" if residual else None
         )
+        x, gamma = program.take("x", rows), program.take("gamma")
+        x = program.add(name, "RMS norm", problem, x=x, gamma=gamma, residual=residual)
         if not by_tokens:
             return x
         return program.collective(f"all_gather {program.stage}", "Gather the tokens", "all_gather", x, whole)
@@ -80,6 +82,7 @@ def _block(program: Program, layer: ShardedLayer) -> None:
         return program.collective(f"{kind} {program.stage}", "Sum the devices' parts", kind, x, whole)
 
     program.stage = "attention"
+    # The rows of w_qkv are all the Q heads, then all the K heads, then all the V heads.
     own_q = device * q_width + np.arange(q_width)
     own_k = (layer.heads + device * layer.kv_heads // devices) * layer.head_dim + np.arange(kv_width)
     w = program.take("w_qkv", np.concatenate([own_q, own_k, own_k + layer.kv_heads * layer.head_dim]))
@@ -87,9 +90,8 @@ def _block(program: Program, layer: ShardedLayer) -> None:
         "qkv", "Its heads' Q, K and V", normed("norm"), w, (tokens, q_width + 2 * kv_width, hidden)
     )
     q, kv = Source(x, columns=(0, q_width)), Source(x, columns=(q_width, q_width + 2 * kv_width))
-    x = program.add(
-        "attend", "Its heads' attention", _attention(layer, heads, kv_heads, tokens, tokens, True), q=q, kv=kv
-    )
+    attention = _attention(layer, heads, kv_heads, tokens, tokens, causal=True)
+    x = program.add("attend", "Its heads' attention", attention, q=q, kv=kv)
     w = program.take("w_o", np.s_[:, own_q])
     attended = summed(program.matmul("o", "Its part of the output", x, w, (tokens, hidden, q_width)))
 
@@ -112,16 +114,12 @@ def _ring(program: Program, layer: ShardedLayer) -> None:
     for hop in range(devices):
         block, shape = kv, (layer.tokens, 2 * layer.kv_heads * layer.head_dim)
         if hop + 1 < devices:
-            kv = program.collective(
-                f"send {hop}", "Pass the block on", "send", kv, shape, shares=np.roll(shares, hop)
-            )
+            in_hand = np.roll(shares, hop)  # the rows of the block that each device now holds
+            kv = program.collective(f"send {hop}", "Pass the block on", "send", kv, shape, shares=in_hand)
         if hop <= device:
-            problem = _attention(
-                layer, layer.heads, layer.kv_heads, shares[device], shares[device - hop], hop == 0
-            )
-            name = program.add(
-                f"attend {hop}", f"To the keys of device {device - hop}", problem, q=q, kv=block
-            )
+            owner = device - hop
+            problem = _attention(layer, layer.heads, layer.kv_heads, shares[device], shares[owner], hop == 0)
+            name = program.add(f"attend {hop}", f"To the keys of device {owner}", problem, q=q, kv=block)
             states |= {f"out{hop}": name, f"lse{hop}": f"{name}.lse"}
 
     def merge(**given: Array) -> Array:
@@ -138,7 +136,7 @@ def _ring(program: Program, layer: ShardedLayer) -> None:
 def _overlapped_matmul(program: Program, layer: ShardedLayer) -> None:
     """All four forms are a grid: x is gathered along one axis, and products are summed along the other."""
     gatherers, reducers = layer.axes
-    across, down = divmod(program.device, reducers)
+    across, down = divmod(program.device, reducers)  # its place among the gatherers, and among the reducers
     outputs, inputs = _share(layer.inner, gatherers, across), _share(layer.hidden, reducers, down)
     w, chunks = program.take("w_matmul", (outputs, inputs)), spans(even_shares(layer.tokens, layer.chunks))
     reduce: Collective = "all_reduce" if layer.scheme == "matmul_all_reduce" else "reduce_scatter"

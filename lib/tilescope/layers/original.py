@@ -1,8 +1,10 @@
 """The tiles that the original operator fixes in its source, and its two published cases."""
 
+from dataclasses import replace
 from typing import Any
 
 from tilescope.layers.mla import ORIGINAL_HEAD_TILE
+from tilescope.layers.step import Step
 from tilescope.plan.tiling import round_up
 from tilescope.spec.limits import MAX_TILE
 from tilescope.spec.mla import MlaLayer
@@ -33,7 +35,19 @@ PRESETS: dict[str, dict[str, Any]] = {  # as fields of an Experiment
 }  # fmt: skip
 
 
-def original_schedule(layer: MlaLayer, name: str, stage: str) -> Schedule:
+def with_original_tiles(layer: MlaLayer, steps: dict[str, Step]) -> dict[str, Step]:
+    """The steps in one launch, with the open fields of their schedules filled as the original fills them."""
+    filled: dict[str, Step] = {}
+    for name, step in steps.items():
+        given = step.schedule
+        original = _original_schedule(layer, name, step.stage).replace(fused=bool(filled))
+        if given.tile_m or given.tile_n or given.tile_k:
+            original = original.replace(l0=None)  # which may not divide the given tile
+        filled[name] = replace(step, schedule=given.over(original))
+    return filled
+
+
+def _original_schedule(layer: MlaLayer, name: str, stage: str) -> Schedule:
     """An operation whose tile is not published keeps an open one."""
     m = min(32, layer.tokens)
     padded = round_up(m, 16)
@@ -48,9 +62,8 @@ def original_schedule(layer: MlaLayer, name: str, stage: str) -> Schedule:
         return Schedule(pipeline="skewed")
     if name == "attention":
         page = min(layer.attention.as_stored().page_size, MAX_TILE)
-        tile = Schedule(tile_q=min(layer.heads, ORIGINAL_HEAD_TILE), tile_kv=page, split_kv=0).over(
-            _MERGING[stage]
-        )
+        heads = min(layer.heads, ORIGINAL_HEAD_TILE)
+        tile = Schedule(tile_q=heads, tile_kv=page, split_kv=0).over(_MERGING[stage])
     else:
         tiles = {
             "q_down": cube(padded, 256, 64),

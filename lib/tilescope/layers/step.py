@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilescope.spec.problem import Problem
+from tilescope.spec.formats import FloatName
+from tilescope.spec.problem import Problem, RowOp
 from tilescope.spec.schedule import Schedule
 
 # Takes a step's inputs by role. It gives the result, or a dict: the result under "", and more tensors.
@@ -13,12 +14,15 @@ Compute = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Source:
-    """An input of the layer, a weight, or a step's result. A step may leave more, such as NAME.scale."""
+    """Where a step finds an input: a tensor of the layer, a weight or an earlier result, or a part of one.
+
+    A step's result has the step's name. It may leave further tensors, such as NAME.scale.
+    """
 
     tensor: str
-    heads: int | None = None  # each token's row is first cut into this many heads
-    columns: tuple[int, int] | None = None  # then only these are taken
-    within: tuple[int, int] | None = None  # before both, the row is cut down to these columns
+    heads: int | None = None  # each token's row is cut into this many heads
+    columns: tuple[int, int] | None = None  # of each head, or else of the row
+    within: tuple[int, int] | None = None  # the columns of the row that hold those heads; all if None
 
     @property
     def step(self) -> str:
@@ -28,6 +32,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Step:
+    """One named Problem of a list, with its inputs and its schedule."""
+
     name: str
     stage: str
     summary: str
@@ -37,6 +43,38 @@ class Step:
     accelerator_only: bool = False  # data movement that is priced there, and that the C kernels do not need
     compute: Compute | None = None  # runs in NumPy; the problem then only gives its price
     peers: range = range(0)  # the devices in its collective
+
+
+class StepList:
+    """Builds a list of steps. Each method adds one and returns its name, for later steps to read."""
+
+    def __init__(self, working: FloatName) -> None:
+        self.working = working  # the format of results
+        self.steps: dict[str, Step] = {}
+        self.stage = ""  # of the steps that are added next
+
+    def add(
+        self,
+        name: str,
+        summary: str,
+        problem: Problem,
+        compute: Compute | None = None,
+        **inputs: Source | str | None,
+    ) -> str:
+        """An input that is None is left out."""
+        sources = {
+            role: Source(source) if isinstance(source, str) else source
+            for role, source in inputs.items()
+            if source is not None
+        }
+        self.steps[name] = Step(name, self.stage, summary, problem, sources, compute=compute)
+        return name
+
+    def swiglu(self, name: str, x: str, rows: int, inner: int) -> str:
+        """x holds `inner` gate columns, then as many up columns."""
+        problem = RowOp(kind="activation", rows=rows, width=inner, gated=True, dtype=self.working)
+        gate, up = Source(x, columns=(0, inner)), Source(x, columns=(inner, 2 * inner))
+        return self.add(name, "SwiGLU", problem, x=gate, up=up)
 
 
 def edges(steps: Mapping[str, Step]) -> list[tuple[str, str]]:

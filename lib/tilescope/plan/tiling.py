@@ -13,6 +13,11 @@ _Count = TypeVar("_Count", int, Ints)
 UNBOUNDED = 1 << 30  # stands for "no window", "no chunk" or "no split" in an array of lengths
 
 
+def least_limit(*limits: int | None) -> int:
+    """The smallest of some optional lengths, such as a window and a chunk; UNBOUNDED if there is none."""
+    return min([UNBOUNDED, *filter(None, limits)])
+
+
 def ceil_div(total: _Count, part: Any) -> _Count:
     quotient: _Count = -(-total // part)
     return quotient

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tilescope.run.progress import Progress, quiet
-from tilescope.run.sweep import Point, compare
+from tilescope.run.sweep import Point, compare_variants
 from tilescope.spec.attention import Attention
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
@@ -64,6 +64,6 @@ def compare_cache_modes(
     """Every mode stores the same keys and values. Without `measure`, only size and simulated time."""
     if not isinstance(experiment.problem, Attention | MlaLayer):
         raise InputError(f"a {experiment.problem.op} has no cache; only attention has")
-    return compare(
+    return compare_variants(
         experiment, list(cache_modes(experiment.problem).items()), measure=measure, progress=progress
     )

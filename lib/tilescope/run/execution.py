@@ -1,28 +1,30 @@
 """Runs an experiment's kernel on this CPU: checked, then timed, then traced."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
+from tilescope.check.collectives import expect_collective
 from tilescope.check.diff import ErrorMap, Verdict, error_map, judge
 from tilescope.check.operations import values_of
 from tilescope.kernels.native import Trace, isa, record_trace, thread_count
-from tilescope.layers.schedules import scheduled_steps, with_schedules
+from tilescope.layers.schedules import steps_by_device
 from tilescope.layers.step import Step
 from tilescope.plan.attention import AttentionPlan, plan_attention
-from tilescope.plan.grid import GridPlan, plan_grid
+from tilescope.plan.grid import plan_grid
+from tilescope.plan.tile_map import Plan
+from tilescope.run.cases.steps import LayerCase, StepsCase
 from tilescope.run.layer import steps_of
 from tilescope.run.prepared import Prepared, prepare
 from tilescope.run.progress import Progress, quiet
-from tilescope.run.shard_case import CollectiveCase, ShardCase
-from tilescope.run.shard_runs import ShardRuns
-from tilescope.run.step_runs import StepRuns
-from tilescope.run.steps_case import StepsCase
+from tilescope.run.runs import Runs
+from tilescope.run.sample import Sample, sample_to_run
 from tilescope.run.timing import Timing, time_call
 from tilescope.sim import resolve
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.layers import Layer, operation_of
 from tilescope.spec.mla import MlaLayer
-from tilescope.spec.problem import Attention, Problem, RowOp
+from tilescope.spec.problem import Attention, Problem, RowOp, Transfer
 from tilescope.spec.schedule import Schedule
 
 _MAX_PARTIAL_BYTES = 1 << 30
@@ -54,25 +56,41 @@ class Execution:
 
     @property
     def threads_used(self) -> int:
-        """In the traced call. A small call wakes fewer than it may."""
+        """The threads that took a task in the traced call. A small call wakes fewer than it may."""
         return max(
             1, len(set(self.trace.thread.tolist())), *(step.threads_used for step in self.steps.values())
         )
 
 
 def execute(experiment: Experiment, progress: Progress = quiet) -> Execution:
-    if experiment.problem.op not in ("attention", "matmul"):
-        return _execute_steps(experiment, progress)
-    schedule, threads = schedule_to_run(experiment), thread_count(experiment.threads)
+    """A schedule that is too costly to run here is refused before any data is made."""
+    sample, threads = sample_to_run(experiment.problem), thread_count(experiment.threads)
+    if isinstance(sample.problem, Layer):
+        return _execute_layer(experiment, sample, threads, progress)
+    schedule = schedule_to_run(experiment)
+    plan = plan_to_run(sample.problem, schedule, threads)
     prepared = prepare(experiment, progress)
-    call, plan = prepared.case.call, checked_plan(prepared, schedule, threads)
+    if not isinstance(case := prepared.case, StepsCase):
+        return _execute_call(prepared, schedule, plan, threads, progress)
+    step = replace(case.step, schedule=schedule)
+    progress("Running the kernel", 0.0)
+    runs = Runs({device: {step.name: step} for device in case.shards}, case.shards, threads, replay=False)
+    _, done = _execute_steps(prepared, runs, {step.name: plan}, threads, progress)
+    return done[step.name]
+
+
+def _execute_call(
+    prepared: Prepared, schedule: Schedule, plan: Plan, threads: int, progress: Progress
+) -> Execution:
+    """Attention or a matmul, through the call that users make, with all its options."""
+    run = partial(prepared.case.call.run, schedule, threads)
     expected = prepared.expected(progress)
     progress("Running the kernel", 0.0)
-    output, lse = call.run(schedule, threads)
-    timing = time_call(lambda: call.run(schedule, threads), progress)
+    output, lse = run()
+    timing = time_call(run, progress)
     progress("Tracing the kernel", 0.0)
     with record_trace() as traces:
-        call.run(schedule, threads)
+        run()
     return Execution(
         problem=prepared.sample.problem,
         schedule=plan.schedule,
@@ -86,65 +104,69 @@ def execute(experiment: Experiment, progress: Progress = quiet) -> Execution:
     )
 
 
-def _execute_steps(experiment: Experiment, progress: Progress) -> Execution:
-    """A layer; or a row operation or a transfer, as a list of one step."""
+def _execute_steps(
+    prepared: Prepared, runs: Runs, plans: dict[str, Plan], threads: int, progress: Progress
+) -> tuple[Timing, dict[str, Execution]]:
+    """The time of the whole list, and each of the first device's steps that a kernel or a link performs."""
+    whole, timings = runs.timings(progress)
+    progress("Tracing the kernels", 0.0)
+    traces = runs.traces()
+    done: dict[str, Execution] = {}
+    for name, step in runs.steps.items():
+        if step.compute:  # the check of the layer's output covers it
+            continue
+        progress(f"Checking {name}", len(done) / len(runs.steps))
+        if isinstance(step.problem, Transfer) and step.peers:
+            expected = expect_collective(
+                step.problem, runs.contributions(step), step.peers.index(runs.device)
+            )
+        else:
+            expected = prepared.case.expect_step(step, runs.tensors, progress)
+        output = values_of(runs.results[name], runs.tensors)
+        done[name] = Execution(
+            problem=step.problem,
+            schedule=plans[name].schedule,
+            sample=prepared.sample.note,
+            verdict=judge(output, expected),
+            error_map=error_map(output, expected, plans[name]),
+            timing=timings[name],
+            isa=isa(),
+            threads=threads,
+            trace=traces[name],
+        )
+    return whole, done
+
+
+def _execute_layer(experiment: Experiment, sample: Sample, threads: int, progress: Progress) -> Execution:
+    layer: Layer = sample.problem
     schedules = {
         operation_of(name): _resolved(step, experiment) for name, step in steps_of(experiment).items()
     }
-    prepared, threads = prepare(experiment, progress), thread_count(experiment.threads)
-    case: StepsCase = prepared.case
-    problem, note = prepared.sample.problem, prepared.sample.note
-    lists = _device_lists(prepared, schedules)
-    steps = next(iter(lists.values()))
-    plans = [_step_plan(step, threads) for step in steps]
-
+    steps = steps_by_device(layer, schedules, experiment.seed)
+    plans = {name: _step_plan(step, threads) for name, step in next(iter(steps.values())).items()}
+    prepared = prepare(experiment, progress)
+    case: LayerCase = prepared.case
     progress("Running the kernels", 0.0)
-    sharded = isinstance(case, ShardCase | CollectiveCase)
-    runs = ShardRuns(lists, prepared.case.shards, threads) if sharded else StepRuns(steps, case, threads)
-    whole, timings = runs.timings(progress)
-    progress("Tracing the kernels", 0.0)
-    done: dict[str, Execution] = {}
-    for step, plan, timing, trace in zip(steps, plans, timings, runs.traces(), strict=True):
-        progress(f"Checking {step.name}", len(done) / len(steps))
-        if step.compute:  # the check of the whole covers it
-            continue
-        output = values_of(runs.results[step.name], runs.tensors)
-        if isinstance(runs, ShardRuns) and step.peers:
-            expected = runs.expect_collective(step)
-        else:
-            expected = case.expect_step(step, runs.tensors, progress)
-        done[step.name] = last = Execution(
-            step.problem, plan.schedule, note, judge(output, expected), error_map(output, expected, plan),
-            timing, isa(), threads, trace,
-        )  # fmt: skip
-    if (overall := case.expect_output(progress)) is None:
-        return last
+    runs = Runs(steps, case.shards, threads, replay=isinstance(layer, MlaLayer))
+    timing, done = _execute_steps(prepared, runs, plans, threads, progress)
 
-    if isinstance(case, ShardCase) and isinstance(runs, ShardRuns):
-        output = case.joined(runs.shards, overall.exact.shape)
-        plan = plan_grid(RowOp(rows=len(output), width=output.shape[1]))
-    verdict = judge(output, overall)
+    expected = case.expect_output(progress)
+    output = case.output(runs.shards)
+    verdict = judge(output, expected)
     if wrong := [name for name, step in done.items() if not step.verdict.ok]:
         summary = done[wrong[0]].verdict.summary.replace("Wrong:", f"Wrong in {wrong[0]}:")
         verdict = replace(verdict, ok=False, summary=summary)
-    main = next((step for name, step in done.items() if operation_of(name) in problem.MAIN), last)
-    errors = error_map(output, overall, plan)
-    return replace(main, problem=problem, verdict=verdict, error_map=errors, timing=whole, steps=done)
-
-
-def _device_lists(prepared: Prepared, schedules: dict[str, Schedule]) -> dict[int, list[Step]]:
-    """The steps of each device. The first is the one that is shown."""
-    problem, case = prepared.sample.problem, prepared.case
-    if isinstance(problem, MlaLayer):
-        return {0: list(scheduled_steps(problem.replace(original_tiles=False), schedules, "cpu").values())}
-    if isinstance(case, ShardCase):
-        return {each.device: list(with_schedules(each, schedules).values()) for each in case.programs}
-    step = replace(case.step, schedule=schedules[problem.op])
-    return {device: [step] for device in step.peers or [0]}
+    *_, last = done
+    main = next((name for name in done if operation_of(name) in layer.MAIN), last)
+    # The error map shows the tiles of the step that makes the output, if a single step does.
+    rows, width = output.shape
+    tiles = plans[last] if isinstance(layer, MlaLayer) else plan_grid(RowOp(rows=rows, width=width))
+    errors = error_map(output, expected, tiles)
+    return replace(done[main], problem=layer, verdict=verdict, error_map=errors, timing=timing, steps=done)
 
 
 def schedule_to_run(experiment: Experiment) -> Schedule:
-    """Of a single problem, or of a layer's attention."""
+    """The schedule of a single problem, or of an MLA layer's attention, as this CPU is given it."""
     steps = steps_of(experiment)
     return _resolved(steps.get(experiment.problem.op) or steps["attention"], experiment)
 
@@ -156,27 +178,33 @@ def _resolved(step: Step, experiment: Experiment) -> Schedule:
     return resolve(step.problem, step.schedule, experiment.machine)
 
 
-def checked_plan(prepared: Prepared, schedule: Schedule, threads: int | None) -> AttentionPlan | GridPlan:
+def plan_to_run(problem: Problem, schedule: Schedule, threads: int | None) -> Plan:
+    """Needs no data. Refuses a schedule whose tasks or partial results would break the memory budget."""
+    if isinstance(problem, Attention):
+        return _within_budget(plan_attention(problem, schedule, threads))
+    return _within_budget(plan_grid(problem, schedule, threads))
+
+
+def checked_plan(prepared: Prepared, schedule: Schedule, threads: int | None) -> Plan:
+    """As `plan_to_run`, but it also knows the tiles that the case's own mask hides."""
     return _within_budget(prepared.case.call.plan(schedule, threads))
 
 
-def _step_plan(step: Step, threads: int) -> AttentionPlan | GridPlan:
+def _step_plan(step: Step, threads: int) -> Plan:
     try:
-        if isinstance(step.problem, Attention):
-            return _within_budget(plan_attention(step.problem.as_stored(), step.schedule, threads))
-        return _within_budget(plan_grid(step.problem, step.schedule, threads))
+        return plan_to_run(step.problem, step.schedule, threads)
     except InputError as error:
         raise InputError(f"{step.name}: {error}") from None
 
 
-def _within_budget(plan: AttentionPlan | GridPlan) -> AttentionPlan | GridPlan:
-    """Refuses a schedule whose tasks, or whose partial results, would break the memory budget."""
+def _within_budget(plan: Plan) -> Plan:
     if isinstance(plan, AttentionPlan):
         splits, problem, knob = plan.tiles.splits, plan.problem, "split_kv"
-        partials = int((splits * (splits > 1) * plan.tiles.rows).sum()) * problem.kv_heads * problem.value_dim
+        partials = int((splits * plan.tiles.rows)[splits > 1].sum()) * problem.kv_heads * problem.value_dim
     else:
         splits_of_k, knob = plan.grid[2], "split_k"
-        partials = (splits_of_k > 1) * splits_of_k * plan.batch * plan.extents[0] * plan.extents[1]
+        outputs = plan.batch * plan.extents[0] * plan.extents[1]
+        partials = splits_of_k * outputs if splits_of_k > 1 else 0
     if 4 * partials > _MAX_PARTIAL_BYTES:
         raise InputError(
             f"the splits would hold {4 * partials / 2**30:.1f} GiB of partial results, and a run here may "

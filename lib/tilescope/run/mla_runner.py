@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tilescope.check.call import empty_cache
 from tilescope.kernels.arrays import Array, contiguous_floats, integers, is_float, numbers
 from tilescope.kernels.cache import KVCache
 from tilescope.kernels.native import isa, thread_count
@@ -71,12 +72,8 @@ class MlaRunner:
         if rope is None:  # its rope columns are not turned
             return cls(layer, weights, Rope(dim=1, scaling="none"), schedules)
         parameters = {TRAINED_LENGTH: model.max_context} if model.max_context else {}
-        return cls(
-            layer,
-            weights,
-            rope.replace(parameters=list((parameters | dict(rope.parameters)).items())),
-            schedules,
-        )
+        rope = rope.replace(parameters=list((parameters | dict(rope.parameters)).items()))
+        return cls(layer, weights, rope, schedules)
 
     @property
     def layer(self) -> MlaLayer:
@@ -87,10 +84,7 @@ class MlaRunner:
         spec = self._layer.attention
         if spec.scaling == "channel" and "k_scale" not in channel_terms:
             raise InputError("scaling='channel' needs k_scale, one for each quantised column")
-        return KVCache(
-            pages, spec.page_size, 1, spec.head_dim, spec.dtype, spec.layout,
-            latent_dim=spec.latent_dim, rope_dtype=spec.rope_dtype, offset=spec.offset, **channel_terms,
-        )  # fmt: skip
+        return empty_cache(spec, pages, **channel_terms)
 
     def __call__(
         self,
@@ -130,9 +124,9 @@ class MlaRunner:
         tensors, positions = place_tokens(len(x), cache, block_table, kv_lens, q_lens)
         if cos is None and layer.rope_dim:
             cos, sin = self._tables(positions, tensors["kv_lens"].repeat(tensors["q_lens"].tolist()))
-        floats = {"given": x} | (
-            {"cos": numbers("cos", cos), "sin": numbers("sin", sin)} if layer.rope_dim else {}
-        )
+        floats = {"given": x}
+        if layer.rope_dim:
+            floats |= {"cos": numbers("cos", cos), "sin": numbers("sin", sin)}
         with self._lock:
             return self._run(floats, tensors | {"indices": indices}, thread_count(threads))
 
@@ -186,11 +180,8 @@ def place_tokens(
     q_lens = integers("q_lens", [1] * len(kv_lens) if q_lens is None else q_lens, 1)
     if not len(table) == len(kv_lens) == len(q_lens):
         raise InputError(f"block_table has {len(table)} rows; kv_lens and q_lens need a length for each")
-    size, pages, lengths = (
-        cache.page_size,
-        cache.pages,
-        list(zip(kv_lens.tolist(), q_lens.tolist(), strict=True)),
-    )
+    size, pages = cache.page_size, cache.pages
+    lengths = list(zip(kv_lens.tolist(), q_lens.tolist(), strict=True))
     room = min(table.shape[1] * size, MAX_LENGTH)
     if not all(0 <= new <= total <= room for total, new in lengths):
         raise InputError(

@@ -6,25 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from tilescope.check.diff import Expected
-from tilescope.run.attention_case import AttentionCase
-from tilescope.run.matmul_case import MatmulCase
-from tilescope.run.mla_case import MlaCase
+from tilescope.run.cases.attention import AttentionCase
+from tilescope.run.cases.matmul import MatmulCase
+from tilescope.run.cases.mla import MlaCase
+from tilescope.run.cases.operation import OperationCase
+from tilescope.run.cases.sharded import ShardedCase
 from tilescope.run.progress import Progress, quiet
-from tilescope.run.row_case import RowCase
 from tilescope.run.sample import Sample, sample_to_run
-from tilescope.run.shard_case import CollectiveCase, ShardCase
 from tilescope.run.tensor_files import FileData, open_tensors
 from tilescope.spec.experiment import Experiment
-
-_CASES: dict[str, Any] = {
-    "attention": AttentionCase,
-    "matmul": MatmulCase,
-    "row": RowCase,
-    "transfer": RowCase,
-    "mla": MlaCase,
-    "experts": ShardCase,
-    "devices": ShardCase,
-}
 
 
 @dataclass(eq=False)
@@ -34,6 +24,7 @@ class Prepared:
     _expected: Expected | None = field(default=None, repr=False)
 
     def expected(self, progress: Progress = quiet) -> Expected:
+        """What the `call` of its case must return."""
         if self._expected is None:
             self._expected = self.case.expect(progress=progress)
         return self._expected
@@ -53,9 +44,22 @@ def prepare(experiment: Experiment, progress: Progress = quiet) -> Prepared:
         if key not in _latest:
             _latest.clear()
             sample = sample_to_run(problem)
-            case: Any = CollectiveCase if getattr(problem, "collective", None) else _CASES[problem.op]
-            _latest[key] = Prepared(sample, case(experiment, sample, _file(experiment), progress))
+            _latest[key] = Prepared(sample, _make_case(experiment, sample, progress))
         return _latest[key]
+
+
+def _make_case(experiment: Experiment, sample: Sample, progress: Progress) -> Any:
+    match experiment.problem.op:
+        case "attention":
+            return AttentionCase(experiment, sample, progress, _file(experiment))
+        case "matmul":
+            return MatmulCase(experiment, sample, progress, _file(experiment))
+        case "row" | "transfer":
+            return OperationCase(experiment, sample, progress)
+        case "mla":
+            return MlaCase(experiment, sample, progress)
+        case "experts" | "devices":
+            return ShardedCase(experiment, sample, progress)
 
 
 def _file(experiment: Experiment) -> FileData | None:
@@ -67,6 +71,7 @@ def _file(experiment: Experiment) -> FileData | None:
 
 
 def _file_stamp(path: str | None) -> Any:
+    """Changes when the file does."""
     try:
         status = Path(path).expanduser().stat() if path else None
     except OSError:

@@ -7,10 +7,11 @@ from tilescope.check.diff import ErrorMap, Verdict, error_map, judge
 from tilescope.check.tolerance import Rounding
 from tilescope.check.walk import Rescale, Step, Walk
 from tilescope.plan.attention import AttentionPlan
-from tilescope.run.attention_case import AttentionCase
-from tilescope.run.execution import checked_plan, schedule_to_run
+from tilescope.run.cases.attention import AttentionCase
+from tilescope.run.execution import checked_plan, plan_to_run, schedule_to_run
 from tilescope.run.prepared import prepare
 from tilescope.run.progress import Progress, quiet
+from tilescope.run.sample import sample_to_run
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
 
@@ -82,7 +83,9 @@ def _walk(
 ) -> tuple[Walk, AttentionCase, str]:
     if experiment.problem.op != "attention":
         raise InputError(f"the walk is of attention, but op is {experiment.problem.op!r}")
+    schedule = schedule_to_run(experiment)
+    plan_to_run(sample_to_run(experiment.problem).problem, schedule, experiment.threads)  # before any data
     prepared = prepare(experiment, progress)
-    plan, case = checked_plan(prepared, schedule_to_run(experiment), experiment.threads), prepared.case
+    plan, case = checked_plan(prepared, schedule, experiment.threads), prepared.case
     assert isinstance(plan, AttentionPlan) and isinstance(case, AttentionCase)
     return Walk(case.call, plan, rescale, rounding or Rounding()), case, prepared.sample.note

@@ -27,13 +27,17 @@ def packed(weights: Mapping[str, Array]) -> Tensors:
 
 
 def run_step(step: Step, tensors: Tensors, threads: int | None = None, wide: bool = True) -> Any:
-    """With `wide`, a result is rounded to its format but held as float32, which the next kernel reads."""
+    """Returns the step's result, and adds it to `tensors`.
+
+    With `wide`, a result is rounded to its format but held as float32, which the next kernel reads.
+    """
     problem, inputs = step.problem, inputs_of(step, tensors)
     options: Any = {"schedule": step.schedule, "threads": threads}
     if step.compute:
         result = step.compute(**inputs)
     elif isinstance(problem, Attention) and "kv" in inputs:
-        result = dict(zip(("", "lse"), attention_call(problem, inputs).run(**options), strict=True))
+        out, lse = attention_call(problem, inputs).run(**options)
+        result = {"": out, "lse": lse}
     elif isinstance(problem, Attention):
         result = _attend(problem, inputs, options)
     elif isinstance(problem, Matmul):
@@ -53,7 +57,10 @@ def run_step(step: Step, tensors: Tensors, threads: int | None = None, wide: boo
 
 
 def inputs_of(step: Step, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """By role. A source that is not among the tensors comes from a step that only an accelerator needs."""
+    """A step's inputs, by role.
+
+    A source that is not among the tensors comes from a step that only an accelerator needs.
+    """
     inputs = {}
     for role, source in step.inputs.items():
         found = tensors.get(source.tensor)
@@ -86,8 +93,10 @@ def attention_call(problem: Attention, inputs: Inputs) -> AttentionCall:
 
 
 def operands(problem: Matmul, inputs: Inputs) -> tuple[Array, Any]:
+    """x and w, shaped as `matmul` takes them. The experts of a grouped matmul share one x."""
     w = inputs["w"]
-    return inputs["x"].reshape(*(() if problem.expert_rows else w.shape[:-2]), problem.m, problem.k), w
+    batch_axes = () if problem.expert_rows else w.shape[:-2]
+    return inputs["x"].reshape(*batch_axes, problem.m, problem.k), w
 
 
 def activations_for(problem: Matmul, x: Array) -> str | None:

@@ -48,7 +48,7 @@ def sweep(
 ) -> list[Point]:
     experiment.value_of(field)  # refuses an unknown name once, not at each point
     values = sweep_values(experiment, field) if values is None else values
-    return compare(
+    return compare_variants(
         experiment, [(value, {field: value}) for value in values], measure=measure, progress=progress
     )
 
@@ -77,7 +77,7 @@ def sweep_values(experiment: Experiment, field: str) -> list[Any]:
     return sorted(powers if current is None else powers | {current})
 
 
-def compare(
+def compare_variants(
     experiment: Experiment,
     variants: Sequence[tuple[Any, dict[str, Any]]],
     *,

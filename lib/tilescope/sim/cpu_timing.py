@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tilescope.check.call import empty_cache
 from tilescope.kernels.attention import paged_attention
-from tilescope.kernels.cache import KVCache
 from tilescope.kernels.matmul import matmul
 from tilescope.kernels.rows import rms_norm
 from tilescope.kernels.weights import quantize
@@ -64,10 +64,7 @@ def _kernel(problem: Problem) -> _Kernel:
 
 def _attention(problem: Attention) -> _Kernel:
     pages = ceil_div(int(problem.kv_lens.max()), problem.page_size)
-    cache = KVCache(
-        problem.batch * pages, problem.page_size, problem.kv_heads, problem.head_dim, problem.dtype,
-        problem.layout, latent_dim=problem.latent_dim,
-    )  # fmt: skip
+    cache = empty_cache(problem, problem.batch * pages)
     keys = _filled(problem.page_size, problem.kv_heads, problem.head_dim)
     cache.write(np.arange(problem.page_size), keys, None if problem.latent_dim else keys)
     others = np.arange(1, cache.pages)

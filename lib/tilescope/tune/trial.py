@@ -20,11 +20,11 @@ from tilescope.check.diff import Verdict, judge
 from tilescope.check.operations import values_of
 from tilescope.kernels.arrays import as_array
 from tilescope.kernels.native import isa, poison_outputs, thread_count
+from tilescope.run.cases.steps import StepsCase
 from tilescope.run.execution import checked_plan
 from tilescope.run.prepared import prepare
 from tilescope.run.progress import Progress, quiet
 from tilescope.run.steps import run_step
-from tilescope.run.steps_case import StepsCase
 from tilescope.sim.cpu_facts import cpu_name, nominal_cpu
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment

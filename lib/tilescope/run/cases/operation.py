@@ -10,11 +10,11 @@ from tilescope.kernels.cache import KVCache
 from tilescope.kernels.rows import cast
 from tilescope.layers.step import Source, Step
 from tilescope.plan.tiling import ceil_div
+from tilescope.run.cases.random_data import RandomData
+from tilescope.run.cases.steps import StepsCase
 from tilescope.run.progress import Progress, quiet
-from tilescope.run.random_data import RandomData
 from tilescope.run.sample import Sample
 from tilescope.run.steps import Tensors
-from tilescope.run.steps_case import StepsCase
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.formats import FORMATS
@@ -26,14 +26,29 @@ _PAGE_ROWS = 128  # of a cache that rows are moved to
 _CALIBRATION_VALUES = 1 << 20
 
 
-class RowCase(StepsCase):
-    def __init__(
-        self, experiment: Experiment, sample: Sample, file: None, progress: Progress = quiet
-    ) -> None:
-        problem, random = sample.problem, RandomData(experiment.data, experiment.seed)
+class OperationCase(StepsCase):
+    def __init__(self, experiment: Experiment, sample: Sample, progress: Progress = quiet) -> None:
+        problem: RowOp | Transfer = sample.problem
+        random = RandomData(experiment.data, experiment.seed)
         progress("Making the operands", 0.0)
-        super().__init__(_operands(problem, random) if isinstance(problem, RowOp) else _rows(problem, random))
-        self.step = Step(problem.kind, "", "", problem, {role: Source(role) for role in self.tensors})
+        name: str = problem.kind
+        peers = range(0)
+        if isinstance(problem, RowOp):
+            shards = [_operands(problem, random)]
+        elif problem.collective:
+            name, peers, shards = problem.collective, range(problem.devices), _shards(problem, random)
+        else:
+            shards = [_rows_to_move(problem, random)]
+        super().__init__(dict(enumerate(shards)))
+        self.step = Step(name, "", "", problem, {role: Source(role) for role in self.tensors}, peers=peers)
+
+
+def _shards(problem: Transfer, random: RandomData) -> list[Tensors]:
+    """What each device brings to a collective: a whole tensor, or its share of one."""
+    rows = [problem.rows] * problem.devices
+    if problem.collective in ("all_gather", "all_to_all", "send"):
+        rows = np.reshape(problem.row_shares, (problem.devices, -1)).sum(axis=1).tolist()
+    return [{"x": random.tensor("x", device, (count, problem.width))} for device, count in enumerate(rows)]
 
 
 def _operands(problem: RowOp, random: RandomData) -> Tensors:
@@ -62,19 +77,21 @@ def _operands(problem: RowOp, random: RandomData) -> Tensors:
         tensors["cos"], tensors["sin"] = rope_tables(rng.integers(1, 1 << 17, rows), rotated)
     if problem.static:  # calibrated on the first rows of x, so that some results saturate
         first = wide(tensors["x"][: max(1, _CALIBRATION_VALUES // width)])
-        terms = quantisation(first, problem.bits, problem.per, problem.group, problem.symmetric)
-        for role, term in zip(("scale", "zero_point")[: 2 - problem.symmetric], terms, strict=False):
-            tensors[role] = np.resize(term.astype(np.float32), _terms_shape(problem))
-        tensors["scale"] = tensors["scale"].clip(1e-6)
+        scale, zero_point = quantisation(first, problem.bits, problem.per, problem.group, problem.symmetric)
+        tensors["scale"] = np.resize(scale.astype(np.float32), _terms_shape(problem)).clip(1e-6)
+        if not problem.symmetric:
+            tensors["zero_point"] = np.resize(zero_point.astype(np.float32), _terms_shape(problem))
     return tensors
 
 
 def _terms_shape(problem: RowOp) -> tuple[int, int]:
+    """Of its scales and zero points."""
     groups = ceil_div(problem.width, problem.group or problem.width)
     return {"channel": (1, problem.width), "tensor": (1, 1)}.get(problem.per, (problem.rows, groups))
 
 
 def _codes(problem: RowOp, rng: np.random.Generator) -> Tensors:
+    """The operands of a dequantisation."""
     are_sums, shape = problem.codes == "int32", _terms_shape(problem)
     top = 1 << (20 if are_sums else 7)
     tensors: dict[str, Array] = {
@@ -88,7 +105,7 @@ def _codes(problem: RowOp, rng: np.random.Generator) -> Tensors:
     return tensors
 
 
-def _rows(problem: Transfer, random: RandomData) -> Tensors:
+def _rows_to_move(problem: Transfer, random: RandomData) -> Tensors:
     """Any destination but plain floats is a cache, whose encoder knows the formats and NZ."""
     quantised = FORMATS[problem.dtype].quantised
     x = cast(

@@ -1,48 +1,49 @@
 """Builds an MLA experiment's weights, tokens and cache, and what the whole layer must return."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tilescope.check import reference
-from tilescope.check.call import Array
+from tilescope.check.call import Array, empty_cache
 from tilescope.check.diff import Expected
 from tilescope.check.expect import expect_attention
 from tilescope.check.mla_reference import MlaReference
 from tilescope.check.operations import Inputs, saturated
 from tilescope.check.reference import Floats
-from tilescope.check.tolerance import UNIT
+from tilescope.check.tolerance import layer_tolerance
 from tilescope.kernels.cache import KVCache
 from tilescope.kernels.native import isa
 from tilescope.kernels.rows import cast
 from tilescope.layers.mla_model import int8_projections, mla_weights, weight_shapes
 from tilescope.layers.step import Step
-from tilescope.run.attention_case import AttentionCase
+from tilescope.run.cases.attention import AttentionCase
+from tilescope.run.cases.random_data import RandomData
+from tilescope.run.cases.steps import LayerCase
 from tilescope.run.mla_runner import place_tokens
 from tilescope.run.progress import Progress, quiet
-from tilescope.run.random_data import RandomData
 from tilescope.run.sample import Sample, tokens_to_check
 from tilescope.run.steps import Tensors, packed
-from tilescope.run.steps_case import StepsCase
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.formats import FORMATS
 from tilescope.spec.mla import MlaLayer
+from tilescope.spec.problem import Attention
 from tilescope.spec.rope import rope_tables
 
 _ATTENTION_SHARE = 0.5  # of the time for checking
 _BLOCK = 1 << 23  # weights drawn at once
 _CODE_DEVIATION = 74  # of uniform int8 codes
-# Two right runs drift apart once a tie rounds differently, until they differ as much as either does from
-# the unrounded result. This many times that difference is allowed.
-_DRIFT = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Weights:
+    """One set of random weights, in the three forms that are needed."""
+
     named: dict[str, Array]  # as a checkpoint has them
-    unpacked: Tensors
-    packed: Tensors
+    unpacked: Tensors  # as the steps name them
+    packed: Tensors  # the same, for the kernels
 
 
 _latest: dict[Any, Weights] = {}  # kept while only the batch, the lengths or the cache change
@@ -51,41 +52,47 @@ _latest: dict[Any, Weights] = {}  # kept while only the batch, the lengths or th
 def random_weights(layer: MlaLayer, seed: int, progress: Progress = quiet) -> Weights:
     shapes, coded = weight_shapes(layer), int8_projections(layer)
     key = (*shapes.items(), *coded, layer.heads, layer.nope_dim, layer.dtype, seed, isa())
-    if key not in _latest:
-        _latest.clear()
-        random = RandomData("gaussian", seed)
-        named: dict[str, Array] = {}
-        for index, (name, shape) in enumerate(shapes.items()):
-            progress("Making the weights", index / len(shapes))
-            rng = random.rng(name)
-            if len(shape) == 1:
-                named[name] = rng.uniform(0.5, 1.5, shape).astype(np.float32)
-            elif name.removesuffix(".weight") in coded:
-                named[name] = np.frombuffer(rng.bytes(shape[0] * shape[1]), np.int8).reshape(shape)
-                scale = rng.uniform(0.5, 1.5, shape[0]) / (_CODE_DEVIATION * shape[1] ** 0.5)
-                named[f"{name}_scale"] = scale.astype(np.float32)
-            else:
-                named[name], rows = np.empty(shape, FORMATS[layer.dtype].storage), max(1, _BLOCK // shape[1])
-                for first in range(0, shape[0], rows):
-                    block = named[name][first : first + rows]
-                    cast(random.tensor("w", index * shape[0] + first + index, block.shape), out=block)
-        unpacked = mla_weights(layer, named)
-        _latest[key] = Weights(named, unpacked, packed(unpacked))
+    if key in _latest:
+        return _latest[key]
+    _latest.clear()
+    random = RandomData("gaussian", seed)
+    named: dict[str, Array] = {}
+    for index, (name, shape) in enumerate(shapes.items()):
+        progress("Making the weights", index / len(shapes))
+        rng = random.rng(name)
+        if len(shape) == 1:
+            named[name] = rng.uniform(0.5, 1.5, shape).astype(np.float32)
+        elif name.removesuffix(".weight") in coded:
+            named[name] = np.frombuffer(rng.bytes(shape[0] * shape[1]), np.int8).reshape(shape)
+            scale = rng.uniform(0.5, 1.5, shape[0]) / (_CODE_DEVIATION * shape[1] ** 0.5)
+            named[f"{name}_scale"] = scale.astype(np.float32)
+        else:
+            named[name] = _float_matrix(random, index, shape, layer.dtype)
+    unpacked = mla_weights(layer, named)
+    _latest[key] = Weights(named, unpacked, packed(unpacked))
     return _latest[key]
 
 
-class MlaCase(StepsCase):
-    def __init__(
-        self, experiment: Experiment, sample: Sample, file: None, progress: Progress = quiet
-    ) -> None:
-        self._layer = layer = sample.problem
+def _float_matrix(random: RandomData, index: int, shape: tuple[int, ...], dtype: str) -> Array:
+    """Drawn a block of rows at a time, so that the whole never exists in float32."""
+    matrix, rows = np.empty(shape, FORMATS[dtype].storage), max(1, _BLOCK // shape[1])
+    for first in range(0, len(matrix), rows):
+        block = matrix[first : first + rows]
+        cast(random.tensor("w", index * (len(matrix) + 1) + first, block.shape), out=block)
+    return matrix
+
+
+class MlaCase(LayerCase):
+    def __init__(self, experiment: Experiment, sample: Sample, progress: Progress = quiet) -> None:
+        layer: MlaLayer = sample.problem
+        self._layer = layer
         self.weights = random_weights(layer, experiment.seed, progress)
         # It fills every position. The layer then overwrites those of the new tokens.
-        self._past = AttentionCase(experiment, replace(sample, problem=layer.attention), None, progress)
+        self._past = AttentionCase(experiment, replace(sample, problem=layer.attention), progress)
         self._call = call = self._past.call
         problem, random = call.problem, RandomData(experiment.data, experiment.seed)
         self._tokens = tokens_to_check(problem, problem.kv_lens, _ATTENTION_SHARE)
-        self._output: Expected | None = None
+        self._expected: Expected | None = None
 
         members = zip(sample.members.tolist(), problem.q_lens.tolist(), strict=True)
         x = np.concatenate([random.tensor("x", member, (q_len, layer.hidden)) for member, q_len in members])
@@ -94,9 +101,16 @@ class MlaCase(StepsCase):
         )
         tables = rope_tables(positions, layer.rope_dim) if layer.rope_dim else np.zeros((2, len(x), 0))
         tensors |= {"x": cast(x, dtype=layer.dtype, out=x), "cos": tables[0], "sin": tables[1]}
-        super().__init__(tensors | self.weights.packed | {"indices": call.indices}, self.weights.unpacked)
+        tensors |= self.weights.packed | {"indices": call.indices}
+        super().__init__({0: tensors}, self.weights.unpacked)
 
-    def expect_attention(self, step: Step, inputs: Inputs, results: Tensors, progress: Progress) -> Expected:
+    def output(self, results: Mapping[int, Tensors]) -> Array:
+        return np.asarray(results[0]["o_dequant" if self._layer.int8_output else "o"])
+
+    def _work_out(self, step: Step, inputs: Inputs, results: Tensors, progress: Progress) -> Expected:
+        """Attention reads a cache that was filled here, so what storing its keys lost is known too."""
+        if not isinstance(step.problem, Attention):
+            return super()._work_out(step, inputs, results, progress)
         call = replace(self._call, q=inputs["q"].reshape(self._call.q.shape))
         parts = [results[name] for name in ("kv_norm", "k_rope") if name in results]
         new = saturated(call.cache, np.hstack([part.reshape(len(call.q), -1) for part in parts])[:, None])
@@ -110,16 +124,11 @@ class MlaCase(StepsCase):
         )
 
     def expect_output(self, progress: Progress) -> Expected:
-        if self._output is None:
+        if self._expected is None:
             exact, stored = (self._reference(rounding, progress) for rounding in (False, True))
-            largest, lost = (np.abs(values).max(axis=1, keepdims=True) for values in (stored, stored - exact))
-            # float32 sums, and the last rounding, differ even if nothing before them does.
-            floor = 256 * UNIT + 2 * FORMATS[self._layer.post_dtype].roundoff
-            tolerance = np.broadcast_to(
-                _DRIFT * np.maximum(lost, lost.mean()) + floor * largest, stored.shape
-            )
-            self._output = Expected(self._tokens, exact, stored, tolerance)
-        return self._output
+            tolerance = layer_tolerance(stored, exact, self._layer.post_dtype)
+            self._expected = Expected(self._tokens, exact, stored, tolerance)
+        return self._expected
 
     def _reference(self, rounding: bool, progress: Progress) -> Floats:
         """With `rounding`, keys are as the cache holds them; without, as they were before."""
@@ -161,10 +170,8 @@ def _with_last(keys: Array, new: Array) -> Array:
 
 def _through_cache(like: KVCache, keys: Array) -> Array:
     """As a cache of this format holds them. The scatter step holds its encoder to the format's own bound."""
-    spec, plane = like.spec, next(iter(like.planes.values()))
-    cache = KVCache(
-        1, len(keys), 1, spec.head_dim, spec.dtype, latent_dim=spec.latent_dim, rope_dtype=spec.rope_dtype,
-        offset=spec.offset, k_scale=plane.channel_scale, k_offset=plane.channel_offset,
-    )  # fmt: skip
+    plane = next(iter(like.planes.values()))
+    one_page = like.spec.replace(page_size=len(keys))
+    cache = empty_cache(one_page, 1, k_scale=plane.channel_scale, k_offset=plane.channel_offset)
     cache.write(np.arange(len(keys)), keys)
     return cache.read(np.arange(len(keys)))[0]

@@ -9,8 +9,8 @@ from tilescope.check.diff import Expected
 from tilescope.check.expect import expect_matmul
 from tilescope.check.reference import int8_step
 from tilescope.kernels.weights import quantize
+from tilescope.run.cases.random_data import RandomData, away_from_ties
 from tilescope.run.progress import Progress, quiet
-from tilescope.run.random_data import RandomData, away_from_ties
 from tilescope.run.sample import Sample, rows_to_check
 from tilescope.run.tensor_files import FileData
 from tilescope.spec.errors import InputError
@@ -21,7 +21,7 @@ from tilescope.spec.problem import Matmul
 
 class MatmulCase:
     def __init__(
-        self, experiment: Experiment, sample: Sample, file: FileData | None, progress: Progress = quiet
+        self, experiment: Experiment, sample: Sample, progress: Progress = quiet, file: FileData | None = None
     ) -> None:
         problem: Matmul = sample.problem
         random = RandomData(experiment.data, experiment.seed)

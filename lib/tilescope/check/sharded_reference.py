@@ -31,7 +31,7 @@ def gates_of(router: Router, logits: Floats, bias: Array | None) -> dict[int, fl
 
 
 @dataclass(frozen=True, eq=False)
-class ShardReference:
+class ShardedReference:
     """With `rounding`, results are rounded to the formats that hold them and carry them."""
 
     layer: ExpertsLayer | ShardedLayer

@@ -3,11 +3,12 @@
 Pages are shuffled, and every slot that no token was written to holds NaN.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array, AttentionCall, held_slots
+from tilescope.check.call import Array, AttentionCall, empty_cache, held_slots
 from tilescope.check.diff import Expected
 from tilescope.check.expect import expect_attention
 from tilescope.check.reference import int8_step
@@ -15,9 +16,9 @@ from tilescope.check.storage import by_plane, step_for
 from tilescope.check.tolerance import Rounding
 from tilescope.kernels.cache import KVCache
 from tilescope.plan.tiling import unroll
+from tilescope.run.cases.random_data import RandomData, away_from_ties
 from tilescope.run.pages import PageMap
 from tilescope.run.progress import Progress, quiet
-from tilescope.run.random_data import RandomData, away_from_ties
 from tilescope.run.sample import Sample, tokens_to_check
 from tilescope.run.tensor_files import FileData
 from tilescope.spec.attention import Attention
@@ -30,7 +31,7 @@ _WRITE_ELEMENTS = 1 << 22  # at once, which bounds the encoder's temporaries
 
 class AttentionCase:
     def __init__(
-        self, experiment: Experiment, sample: Sample, file: FileData | None, progress: Progress = quiet
+        self, experiment: Experiment, sample: Sample, progress: Progress = quiet, file: FileData | None = None
     ) -> None:
         self._problem: Attention = sample.problem
         self._stored = self._problem.as_stored()
@@ -39,7 +40,7 @@ class AttentionCase:
         self._random, self._file = RandomData(experiment.data, experiment.seed), file
         # With per-head compression, each sequence is stored as one for each of its KV heads.
         self._parts = self._problem.kv_heads if self._problem.head_keep else 1
-        self._last: tuple[int, tuple[Array, Array]] | None = None
+        self._last: tuple[int, tuple[Array, Array]] | None = None  # the latest sequence's k and v
         if file:
             _check_file_fits(experiment, file)
 
@@ -56,13 +57,8 @@ class AttentionCase:
 
     def expect(self, rounding: Rounding | None = None, progress: Progress = quiet) -> Expected:
         tokens = tokens_to_check(self._stored, self._problem.kv_lens.repeat(self._parts))
-        expected = expect_attention(
-            self.call,
-            self.originals,
-            tokens,
-            rounding,
-            lambda share: progress("Computing the reference", share),
-        )
+        report = partial(progress, "Computing the reference")
+        expected = expect_attention(self.call, self.originals, tokens, rounding, report)
         self._last = None
         return expected
 
@@ -97,17 +93,14 @@ class AttentionCase:
         return k, v
 
     def _kept(self, sequence: int) -> tuple[Array, Array]:
+        """The part of `originals` that per-head compression leaves for the cache."""
         k, v = self.originals(sequence)
         first = len(k) - self._lens[sequence][0]
         return k[first:], v[first:]
 
     def _filled_cache(self, table: Array, pool: int, progress: Progress) -> KVCache:
         stored = self._stored
-        cache = KVCache(
-            pool, stored.page_size, stored.kv_heads, stored.head_dim, stored.dtype, stored.layout,
-            v_dim=stored.v_dim, latent_dim=stored.latent_dim, rope_dtype=stored.rope_dtype,
-            offset=stored.offset, **self._channel_terms(progress),
-        )  # fmt: skip
+        cache = empty_cache(stored, pool, **self._channel_terms(progress))
         cache.fill_nan()
         step = max(1, _WRITE_ELEMENTS // (stored.kv_heads * stored.head_dim))
         for sequence in range(stored.batch):
@@ -135,10 +128,8 @@ class AttentionCase:
             if plane.format.quantised and not plane.token_terms:
                 if not stored.kv_lens.any():
                     low = high = np.zeros_like(low)
-                prefix, step = (
-                    "v" if plane.name == "v" else "k",
-                    step_for(low, high, plane.format, stored.has_offset),
-                )
+                prefix = "v" if plane.name == "v" else "k"
+                step = step_for(low, high, plane.format, stored.has_offset)
                 terms[f"{prefix}_scale"] = step = np.where(step > 0, step, 1)
                 if stored.has_offset:
                     terms[f"{prefix}_offset"] = low - plane.format.lowest * step
@@ -175,9 +166,8 @@ class AttentionCase:
             source = self._file if self._file and "sinks" in self._file.parts else self._random
             options["sinks"] = source.tensor("sinks", 0, (stored.heads,))
         if problem.alibi:
-            options["alibi_slopes"] = np.tile(alibi_slopes(problem.heads), problem.batch).reshape(
-                -1, stored.heads
-            )
+            slopes = np.tile(alibi_slopes(problem.heads), problem.batch)
+            options["alibi_slopes"] = slopes.reshape(-1, stored.heads)
         return options
 
     def _indices(self, sequence: int) -> Array:

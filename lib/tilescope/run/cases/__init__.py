@@ -1,0 +1,1 @@
+"""A case holds the data of one kind of experiment, and works out what the kernels must return for it."""
