@@ -14,7 +14,7 @@ from tilescope.serving.scheduler import Scheduler
 from tilescope.serving.settings import Target
 from tilescope.serving.speculation import speedups
 from tilescope.serving.step import ServedModel
-from tilescope.serving.sweep import sweep
+from tilescope.serving.sweep import sweep_serving
 from tilescope.serving.workload import Workload, generate_trace
 from tilescope.spec.models import MODEL_PRESETS, load_model
 from vllm_run import vllm_run
@@ -65,7 +65,7 @@ def test_steps_read_off_the_ladders_cost_what_the_simulator_says(model, drafts):
 
 
 def test_a_lone_request_takes_the_sum_of_its_steps():
-    trace = replace(CHAT.head(1), prompts=np.array([3000], np.int32), outputs=np.array([3], np.int32))
+    trace = replace(CHAT.take(slice(1)), prompts=np.array([3000], np.int32), outputs=np.array([3], np.int32))
     steps = [open_step(trace, LLAMA, number) for number in range(4)]
     assert [step.lengths for step in steps] == [
         [(2048, 2048, 0)],
@@ -95,7 +95,9 @@ def test_an_opened_step_runs_on_its_own_shared_block_table():
     "model", ["mistral-7b", "gemma-4-26b", "llama-4-scout", "deepseek-v3.2", "qwen3-next-80b", "gpt-oss-20b"]
 )
 def test_every_kind_of_model_is_served_and_opens(model):
-    trace = replace(CHAT.head(2), prompts=np.array([9000, 300], np.int32), outputs=np.array([4, 9], np.int32))
+    trace = replace(
+        CHAT.take(slice(2)), prompts=np.array([9000, 300], np.int32), outputs=np.array([4, 9], np.int32)
+    )
     step = open_step(trace, make_scenario(model, pages=2000, max_tokens=8192), 2)
     assert [q_len for q_len, _, _ in step.lengths] == [1, 1]
     assert step.replayed_us == pytest.approx(sum(us for *_, us in step.parts), rel=0.1)
@@ -109,7 +111,7 @@ def test_weights_and_cache_take_their_published_sizes():
         assert ServedModel(load_model(name)).weight_bytes / 2e9 == pytest.approx(size, rel=0.01)
     for model in map(load_model, MODEL_PRESETS):
         assert ServedModel(model).bytes_per_token == model.kv_bytes_per_token
-    with pytest.raises(ts.InputError, match="leaves no room for a cache on h100"):
+    with pytest.raises(ts.InputError, match="leaves no room for a page of 16 tokens on h100"):
         figures(scenario=make_scenario("llama-3.1-70b"))
 
 
@@ -126,14 +128,6 @@ def test_a_refused_request_is_named_and_the_others_finish():
     assert json.loads(json.dumps(figures(pages=1), allow_nan=False))["ttft_ms_mean"] is None
 
 
-def test_the_order_of_rows_does_not_matter():
-    plain = replace(CHAT, blocks=CHAT.blocks[:0], block_ends=CHAT.block_ends[:0])
-    turned = replace(
-        plain, **{name: getattr(plain, name)[::-1] for name in ("arrivals", "prompts", "outputs")}
-    )
-    assert figures(turned)["ttft_ms_mean"] == pytest.approx(figures(plain)["ttft_ms_mean"])
-
-
 def test_each_idea_pays_where_it_should():
     plain, static, uncached = figures(), figures(batching="static"), figures(prefix_cache=False)
     assert static["waste"] > 0.5 > 0.02 > plain["waste"] > 0
@@ -147,7 +141,9 @@ def test_each_idea_pays_where_it_should():
 
 
 def test_speculation_gains_what_its_formula_says():
-    trace = replace(CHAT.head(1), prompts=np.array([500], np.int32), outputs=np.array([2000], np.int32))
+    trace = replace(
+        CHAT.take(slice(1)), prompts=np.array([500], np.int32), outputs=np.array([2000], np.int32)
+    )
     gain = figures(trace)["tpot_ms_mean"] / figures(trace, draft_tokens=4)["tpot_ms_mean"]
     never, expected = speedups(LLAMA, LLAMA.model, 1, 1500, [4], [0, 0.7])[:, 0]
     assert gain == pytest.approx(expected, rel=0.06)
@@ -189,11 +185,12 @@ def test_costs():
 
 
 def test_the_sweep_finds_the_cheapest_setting_that_meets_the_target():
-    target = Target(ttft_ms=150, tpot_ms=20)
-    points = sweep(CHAT, LLAMA, target, [16], ["bf16"], [1, 64])
+    target = Target(ttft_ms=150, tpot_ms=20, sweep_requests=300)
+    points = sweep_serving(CHAT, LLAMA, target, [16], ["bf16"], [1, 64])
     assert [(point.max_seqs, point.meets) for point in points] == [(64, True), (1, True)]
     assert points[0].cost_per_million_tokens < points[1].cost_per_million_tokens / 3
-    at, past = (figures(max_seqs=64, load=points[0].load * factor) for factor in (1, 1.1))
+    longer = CHAT.repeated(target.sweep_requests)
+    at, past = (figures(longer, max_seqs=64, load=points[0].load * factor) for factor in (1, 1.1))
     assert at["ttft_ms_p90"] <= 150 and at["tpot_ms_p90"] <= 20
     assert past["ttft_ms_p90"] > 150 or past["tpot_ms_p90"] > 20
-    assert not sweep(CHAT, LLAMA, Target(tpot_ms=1), [16], ["bf16"], [64])[0].meets
+    assert not sweep_serving(CHAT, LLAMA, Target(tpot_ms=1), [16], ["bf16"], [64])[0].meets

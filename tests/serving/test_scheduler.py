@@ -195,8 +195,9 @@ class Serving(RuleBasedStateMachine):
             assert len(set(held)) == len(held)
             for page in held:
                 holders[page] += 1
-        used = len(pool.ref_counts)
-        assert holders == pool.ref_counts + [0] * (pool.pages - used)
+        used = len(pool.sharers)
+        assert [max(count - 1, 0) for count in holders] == pool.sharers + [0] * (pool.pages - used)
+        assert not any(holders[used:])
         assert sorted([*pool._free, *pool._cached]) == [page for page in range(used) if not holders[page]]
         free, cached, live, shared = pool.counts()
         assert (free + cached, live, shared) == (

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tilescope as ts
-from tilescope.serving.pricing import Pricer, exact
+from tilescope.serving.pricing import Pricer, price_parts
 from tilescope.serving.sharding import typical_rows
 from tilescope.serving.step import Lengths, ServedModel
 from tilescope.sim import get_machine
@@ -31,7 +31,7 @@ def test_the_devices_together_hold_the_weights_about_once(name, billions):
 
 def test_devices_shorten_a_step_by_less_than_their_number():
     machine, step = get_machine("h100"), [Lengths(1, 1001, 1)] * 32
-    one, four = (exact(served("llama-3.1-70b", count).step(step), machine).sum() for count in (1, 4))
+    one, four = (price_parts(served("llama-3.1-70b", count).step(step), machine).sum() for count in (1, 4))
     assert one / 4 < four < one / 2
     assert Pricer(served("llama-3.1-70b", 4), machine).decode([1000] * 32) == pytest.approx(four, rel=0.05)
 

@@ -7,6 +7,7 @@ import pytest
 from tilescope.serving import trace_files
 from tilescope.serving.classes import load_classes, parse_classes, route
 from tilescope.serving.keys import block_page_keys
+from tilescope.serving.settings import Policy
 from tilescope.serving.trace_files import read_trace
 from tilescope.serving.workload import Workload, generate_trace
 from tilescope.spec.errors import InputError
@@ -79,6 +80,13 @@ def test_each_format_gives_the_same_requests(read, format, text):
     )
 
 
+def test_rows_may_come_in_any_order(read):
+    trace = read(objects(mooncake(900, 600, 1, [1, 2]), mooncake(400, 20, 2, [7]), mooncake(650, 30, 3)))
+    assert (trace.arrivals.tolist(), trace.lines.tolist()) == ([0, 0.25, 0.5], [2, 3, 1])
+    assert (trace.prompts.tolist(), trace.outputs.tolist()) == ([20, 30, 600], [2, 3, 1])
+    assert [trace.blocks_of(request).tolist() for request in range(3)] == [[7], [], [1, 2]]
+
+
 @pytest.mark.parametrize(("more", "reusable"), [({}, 512 + 600), ({"chat_id": 1}, 16 + 32)])
 def test_only_leading_blocks_that_came_earlier_in_the_file_are_reusable(read, more, reusable):
     ids = [[1, 2, 2], [1, 9, 2], [8, 1], [1, 2], []]
@@ -117,14 +125,14 @@ def test_a_page_of_a_trace_is_known_by_every_block_up_to_its_end():
         ("", "has no header"),
         ("arrival_s,input_tokens\n0,1\n", "no column output_tokens"),
         (
-            "TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2024 10:00,1,1\n",
-            "line 2: timestamp is '01/02/2024",
+            "TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2024 10:00,1,1\n02/02/2024 10:00,1,1\n",
+            "line 3: timestamp is '02/02/2024 10:00', with the day or the month first",
         ),
         (objects(mooncake(0, 1, 1)) + '{"timestamp": 1,', "line 2: it is not one whole JSON object"),
-        (objects(mooncake(0, 1, 1), {"timestamp": 1, "input_length": 2}), "line 2: output_length is missing"),
-        (objects(mooncake(0, True, 1)), "line 1: input_length is True"),
-        (objects(mooncake(0, float("nan"), 1)), "line 1: input_length is nan"),
-        (objects(mooncake(float("nan"), 1, 1)), "line 1: its time is nan"),
+        (objects(mooncake(0, 1, 1), {"timestamp": 1, "input_length": 2}), "line 2: output_length is empty"),
+        (objects(mooncake(0, True, 1)), "line 1: input_length is 'True'"),
+        (objects(mooncake(0, float("nan"), 1)), "line 1: input_length is 'nan'"),
+        (objects(mooncake(float("nan"), 1, 1)), "line 1: timestamp is 'nan'"),
         (objects(mooncake(0, 1, 1, ["a"])), "line 1: hash_ids"),
         ("[{}]", "JSON array"),
     ],
@@ -135,7 +143,7 @@ def test_a_bad_row_is_named_by_its_line(read, text, message):
 
 
 def test_a_long_trace_is_read_in_parts_and_kept_small(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(trace_files, "_PART_LINES", 100)
+    monkeypatch.setattr(trace_files, "_PART_CHARACTERS", 1000)
     text = "A title\n" + PLAIN + "".join(f"{row / 4},{row + 1},2\n" for row in range(5000))
     with pytest.raises(InputError, match="line 5003: "):
         read(text + "0,x,1\n")
@@ -152,7 +160,7 @@ def test_a_request_is_routed_by_name_then_by_length():
     classes = load_classes("router")
     chosen = route(["", "Mail Summary", "unknown"], [0, 0, 1, 2], [256, 257, 10, 10], classes)
     assert chosen.tolist() == [3, 4, 1, 3]
-    assert [(found.max_output, found.temperature, found.drafts(0)) for found in classes] == [
+    assert [(found.max_output, found.temperature, found.drafts(Policy())) for found in classes] == [
         (64, 0.1, 5), (256, 0.3, 0), (512, 0.2, 0), (32, 0.7, 5),
     ]  # fmt: skip
 

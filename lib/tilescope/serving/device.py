@@ -3,12 +3,11 @@
 import math
 import random
 from collections.abc import Iterator
-from collections.abc import Sequence as Listed
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilescope.serving.classes import RequestClass
+from tilescope.serving.classes import STANDARD
 from tilescope.serving.keys import ResultCache, block_page_keys
 from tilescope.serving.pricing import pricer_for
 from tilescope.serving.records import MOST_LANES, DeviceLog, Outcomes
@@ -22,7 +21,7 @@ from tilescope.spec.models import Model
 
 _LISTED_REFUSALS = 20
 _READ_AHEAD = 4096  # requests turned into Python numbers at once
-_NO_MORE = (math.inf, -1, 0, 0, 0)
+_NO_MORE = (math.inf, -1, 0, 0, 0)  # what `_arrivals` ends with
 
 
 def lengths_of(chunk: Chunk) -> Lengths:
@@ -36,8 +35,8 @@ class Device:
         self,
         scenario: Scenario,
         model: Model,
+        replica: int,
         trace: Trace,
-        classes: Listed[RequestClass],
         outcomes: Outcomes,
         requests: NDArray[np.intp],
     ) -> None:
@@ -46,13 +45,17 @@ class Device:
         self.settings = settings = scenario.settings_for(model, lengths)
         windows = tuple(map(reach, self.served.table_kinds()))
         self.scheduler = make_scheduler(settings, windows)
-        self.log = DeviceLog(model, settings, len(windows))
+        name = f"{model.name} #{replica + 1}" if settings.replicas > 1 else model.name
+        memory = scenario.weight_bytes(model), scenario.page_bytes(model)
+        self.log = DeviceLog(name, model, settings, len(windows), *memory)
         self.now = 0.0
+        self.requests = len(requests)
         self.taken = 0  # requests that have been refused, answered from the cache or queued
         self._pricer, draft = pricer_for(self.served, machine), scenario.draft_for(model)
         self._draft_pricer = pricer_for(draft, machine) if draft else None
-        self._trace, self._classes, self._outcomes, self._requests = trace, classes, outcomes, requests
-        self._random = random.Random(settings.seed)
+        self._trace, self._outcomes, self._requests = trace, outcomes, requests
+        self._classes = (*scenario.classes, STANDARD)
+        self._random = random.Random(settings.seed + replica)
         self._results: ResultCache[bool] = ResultCache(settings.result_ttl)
         self._preempted_at: dict[Sequence, float] = {}
 
@@ -84,6 +87,7 @@ class Device:
         log.admitted_tokens, log.reused_tokens = scheduler.prompt_tokens, scheduler.reused_tokens
 
     def _arrivals(self) -> Iterator[tuple[float, int, int, int, int]]:
+        """The arguments of `_take` for each request."""
         outcomes = self._outcomes
         for start in range(0, len(self._requests), _READ_AHEAD):
             some = self._requests[start : start + _READ_AHEAD]
@@ -92,17 +96,19 @@ class Device:
         yield _NO_MORE
 
     def _take(self, arrival: float, request: int, prompt: int, output: int, place: int) -> None:
+        """Answers a request from the result cache, refuses it or queues it. `place` is that of its class."""
         self.taken += 1
         if (key := self._result_key(request)) and self._results.get(key, arrival):
             self._outcomes.first_token[request] = self._outcomes.finish[request] = arrival
             return
         request_class, settings, trace = self._classes[place], self.settings, self._trace
-        drafts = request_class.drafts(settings.draft_tokens) * (settings.batching == "continuous")
-        sequence, *sequence.forks = (
-            Sequence(request, prompt, prompt + output, [], drafts) for _ in range(request_class.samples)
-        )
+        drafts = request_class.drafts(settings)
+        sequence = Sequence(request, prompt, prompt + output, [], drafts)
+        for _ in range(1, request_class.samples):
+            sequence.forks.append(Sequence(request, prompt, prompt + output, [], drafts))
         if reason := self.scheduler.add(sequence):
-            self.log.refusals += [(request, reason)] * (len(self.log.refusals) < _LISTED_REFUSALS)
+            if len(self.log.refusals) < _LISTED_REFUSALS:
+                self.log.refusals.append((request, reason))
         elif settings.prefix_cache and len(blocks := trace.blocks_of(request)):
             own = prompt - request_class.context_tokens  # retrieved context comes last, and is never shared
             sequence.keys = block_page_keys(blocks, trace.block_tokens, own, settings.page_size)
@@ -110,7 +116,7 @@ class Device:
                 fork.keys = sequence.keys
 
     def _result_key(self, request: int) -> int | None:
-        """Only a request whose whole prompt has ids can be known for a repeat."""
+        """Its key in the result cache. Only a prompt that has ids for all its blocks has one."""
         if not self._results.ttl:
             return None
         blocks, prompt = self._trace.blocks_of(request), int(self._trace.prompts[request])
@@ -119,7 +125,7 @@ class Device:
         return self._results.key(blocks.tolist(), prompt, int(self._outcomes.classes[request]))
 
     def _price_run(self, batch: Batch, deadline: float) -> float:
-        """Repeats a batch of decodes until something changes, or until the deadline has passed."""
+        """Repeats a batch of decodes until something changes or the deadline passes. Gives the seconds."""
         pasts, host = [sequence.computed for sequence in batch.decodes], self.settings.host_us
         first, left = self._pricer.decode(pasts) + host, (deadline - self.now) * 1e6
         if first >= left or (steps := min(self.scheduler.steady_steps(batch), math.ceil(left / first))) == 1:
@@ -132,6 +138,7 @@ class Device:
         return steps * (first + growth * (steps - 1) / 2) / 1e6
 
     def _price_mixed(self, batch: Batch) -> float:
+        """The seconds of a step with prompts or drafts. It also draws how much of each draft is accepted."""
         pasts, chunks = [sequence.computed for sequence in batch.decodes], batch.chunks
         total = self._pricer.mixed(pasts, [lengths_of(chunk) for chunk in chunks]) + self.settings.host_us
         if drafting := [chunk for chunk in chunks if chunk.drafts]:
@@ -173,20 +180,18 @@ class Device:
         for sequence in batch.admitted:
             if (since := self._preempted_at.pop(sequence, None)) is None:
                 outcomes.admitted[sequence.request] = self.now
-                outcomes.reused[sequence.request] = sequence.computed
             elif sequence.request < MOST_LANES:
                 log.gaps.append((sequence.request, since, self.now))
         tokens, prompt_tokens = len(batch.decodes), 0
         for chunk in batch.chunks:
             sequence, tokens = chunk.sequence, tokens + chunk.tokens
             log.drafted, log.accepted = log.drafted + chunk.drafts, log.accepted + chunk.accepted
-            if chunk.sampled:
+            if sampled := chunk.sampled:
                 log.output_tokens += 1 + chunk.accepted + len(sequence.forks)
             if sequence.length == sequence.prompt:
                 prompt_tokens += chunk.tokens
-                outcomes.first_token[sequence.request] = (
-                    self.now + seconds
-                )  # its last chunk has the last word
+                if sampled:
+                    outcomes.first_token[sequence.request] = self.now + seconds
         log.prompt_seconds += seconds * prompt_tokens / tokens
 
     def _sample(self) -> list[int]:

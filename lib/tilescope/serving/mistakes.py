@@ -6,12 +6,12 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike, NDArray
 
+from tilescope.serving.block_tables import BlockTables
 from tilescope.serving.classes import RequestClass, class_named
 from tilescope.serving.keys import digest, page_keys
 from tilescope.serving.sampling import Probabilities, Sampling
 from tilescope.serving.scheduler import Scheduler
 from tilescope.serving.sequence import Batch, Chunk, Sequence
-from tilescope.serving.tables import BlockTables
 
 
 def never_free(scheduler: Scheduler, sequence: Sequence) -> None:

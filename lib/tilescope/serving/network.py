@@ -1,7 +1,7 @@
 """A checkpoint on the kernels: its weights in one format, and the forward pass over a paged cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,6 @@ from tilescope.kernels.native import isa, thread_count
 from tilescope.kernels.weights import quantize
 from tilescope.layers.llama import INT4_GROUP, head_steps, llama_steps
 from tilescope.layers.step import Step
-from tilescope.plan.tiling import ceil_div, round_up
 from tilescope.run.progress import Progress, quiet
 from tilescope.run.replay import Replay
 from tilescope.run.steps import Tensors, inputs_of, run_step
@@ -20,14 +19,11 @@ from tilescope.serving.checkpoint import Checkpoint
 from tilescope.serving.step import ServedModel, reach
 from tilescope.spec.errors import InputError
 from tilescope.spec.formats import FORMATS
-from tilescope.spec.problem import MATMUL_BITS, Matmul, MatmulFormat
+from tilescope.spec.problem import MATMUL_BITS, MatmulFormat
 from tilescope.spec.rope import TRAINED_LENGTH, rope_tables, scaling_parameters
-from tilescope.spec.schedule import Schedule
 
 _KEPT_TOKENS = 64  # a step of up to this many keeps its buffers and validated calls, for the next like it
 _KEPT_SHAPES = 16
-_STREAMED_TOKENS = 4
-_LONGEST_STRETCH = 1536  # rows of weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +49,9 @@ class _Recording(NamedTuple):
 
 
 class Network:
-    """`weights` is the format of the blocks' matrices: by default that of the checkpoint.
+    """A checkpoint's weights, ready for the kernels.
 
+    `weights` is the format of the blocks' matrices: by default that of the checkpoint.
     Activations are float32, unless the format quantises them. The embeddings are never quantised.
     """
 
@@ -92,7 +89,7 @@ class Network:
 
     @property
     def weight_bits(self) -> float:
-        """Of a weight in the blocks' matrices, with its share of the scales."""
+        """The bits of a weight in the blocks' matrices, with its share of the scales."""
         matrices = [tensor for tensor in self._blocks[0].values() if len(tensor.shape) == 2]
         return float(8 * sum(w.nbytes for w in matrices) / sum(w.shape[0] * w.shape[1] for w in matrices))
 
@@ -106,7 +103,7 @@ class Network:
         return list(tokens.tolist())
 
     def new_caches(self, pages: int, page_size: int, dtype: str, terms: Sequence[Any] = ()) -> list[KVCache]:
-        """One for each layer. `terms` has each layer's per-channel scales, if it is to have any."""
+        """A cache for each layer. `terms` has each layer's per-channel scales, if it is to have any."""
         return [
             KVCache(pages, page_size, kind.kv_heads, kind.head_dim, dtype, **(terms[layer] if terms else {}))
             for layer, kind in enumerate(self.kinds)
@@ -136,7 +133,7 @@ class Network:
         if not rows:
             return np.empty((0, len(self._embeddings)), F32)
         if rows not in self._heads:
-            self._heads[rows] = self._scheduled(head_steps(self.model, rows, self._head_format))
+            self._heads[rows] = head_steps(self.model, rows, self._head_format)
         return self._run(self._heads[rows], self._head | {"x": x[feed.rows]})
 
     def _run(self, steps: list[Step], tensors: Tensors) -> Array:
@@ -145,29 +142,15 @@ class Network:
         return result
 
     def _steps(self, tokens: int) -> list[list[Step]]:
-        """Of each block."""
+        """The steps of each block."""
         by_kind = {
-            kind.name: self._scheduled(
-                llama_steps(self.model, kind, tokens, self.weights, self._blocks[kind.layers[0]])
-            )
+            kind.name: llama_steps(self.model, kind, tokens, self.weights, self._blocks[kind.layers[0]])
             for kind in self.model.kinds
         }
         return [by_kind[kind.name] for kind in self.kinds]
 
-    def _scheduled(self, steps: list[Step]) -> list[Step]:
-        """A few tokens only stream the weights, which goes fastest in one long stretch for each thread."""
-        for place, step in enumerate(steps):
-            if (
-                isinstance(problem := step.problem, Matmul)
-                and problem.m <= _STREAMED_TOKENS
-                and problem.dtype in FORMATS
-            ):
-                rounds = ceil_div(problem.n, self.threads * _LONGEST_STRETCH)
-                stretch = round_up(ceil_div(problem.n, self.threads * rounds), 16)
-                steps[place] = replace(step, schedule=Schedule(tile_n=stretch))
-        return steps
-
     def _replay(self, x: Array, cos: Array, sin: Array, places: list[Tensors]) -> Array:
+        """Runs the blocks through the calls that were recorded for this many tokens, or records them."""
         key = len(x), isa()
         if recording := self._recordings.pop(key, None):
             recording.x[...], recording.cos[...], recording.sin[...] = x, cos, sin

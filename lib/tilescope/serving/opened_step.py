@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tilescope.run.progress import Progress, quiet
 from tilescope.serving.device import Device, lengths_of
-from tilescope.serving.pricing import exact
-from tilescope.serving.replay import set_up, watched
+from tilescope.serving.pricing import price_parts
+from tilescope.serving.replay import run_devices, set_up
 from tilescope.serving.scenario import Scenario
 from tilescope.serving.sequence import Batch
 from tilescope.serving.step import Lengths, Part, reach
@@ -17,6 +17,8 @@ from tilescope.spec.experiment import Experiment
 
 @dataclass(frozen=True, eq=False)
 class OpenedStep:
+    """One step of a replay: its sequences, what each operation costs, and each as an Experiment."""
+
     number: int
     start_s: float
     replayed_us: float  # what the replay charged, with any draft and the host's time
@@ -34,12 +36,12 @@ def open_step(
     device: int = 0,
     progress: Progress = quiet,
 ) -> OpenedStep:
-    """By its number, from 0; or the first that has not ended at a time, in seconds."""
+    """Finds a step by its number, from 0; or the first that has not ended at a time, in seconds."""
     devices = set_up(trace, scenario)[1]
     if not 0 <= device < len(devices):
         raise InputError(f"device is {device}, but must be from 0 to {len(devices) - 1}")
     chosen = devices[device]
-    for batch, seconds in watched(chosen, len(trace), progress):
+    for batch, seconds in run_devices([chosen], progress):
         if number is not None:
             ahead = number - chosen.log.steps
         elif (wanted_time := time or 0) < chosen.now + seconds:
@@ -53,7 +55,7 @@ def open_step(
 
 
 def describe_step(scenario: Scenario, device: Device, batch: Batch, seconds: float, ahead: int) -> OpenedStep:
-    """`ahead` counts the steps of a repeated batch."""
+    """A batch may stand for several steps in a row, of which this is number `ahead`."""
     served, settings, chunks = device.served, device.settings, batch.everything()
     lengths = [Lengths(q_len, kv_len + ahead, sampled) for q_len, kv_len, sampled in map(lengths_of, chunks)]
     q_lens, kv_lens, _ = zip(*lengths, strict=True)
@@ -77,12 +79,16 @@ def describe_step(scenario: Scenario, device: Device, batch: Batch, seconds: flo
     for name, other, _ in parts:
         if other.op != "attention":
             experiments.setdefault(name, Experiment(problem=other, machine=scenario.machine))
-    times = exact(parts, get_machine(scenario.machine)).tolist()
+    times = price_parts(parts, get_machine(scenario.machine)).tolist()
     return OpenedStep(
-        device.log.steps + ahead, device.now + seconds * ahead / batch.steps, 1e6 * seconds / batch.steps,
-        [chunk.sequence.request for chunk in chunks], [(*one,) for one in lengths],
-        [(part.name, part.times, us) for part, us in zip(parts, times, strict=True)], experiments,
-    )  # fmt: skip
+        number=device.log.steps + ahead,
+        start_s=device.now + seconds * ahead / batch.steps,
+        replayed_us=1e6 * seconds / batch.steps,
+        requests=[chunk.sequence.request for chunk in chunks],
+        lengths=[(*one,) for one in lengths],
+        parts=[(part.name, part.times, us) for part, us in zip(parts, times, strict=True)],
+        experiments=experiments,
+    )
 
 
 def _with_stand_ins(table: list[list[int]], pages: int) -> list[list[int]]:

@@ -5,75 +5,85 @@ from collections.abc import Iterable
 from itertools import islice
 
 PAGE_STATES = ("free", "cached", "live", "shared")
+_FREE, _CACHED, _LIVE, _SHARED = range(len(PAGE_STATES))
 _NO_KEY = -1
 
 
 class BlockPool:
     """A page is free; or live, with one holder; or shared, with more; or cached: no holder, but a key.
 
-    Cached pages are given out once no free one is left, the least recently used first.
+    Cached pages are given out once no free one is left, the least recently used first. The lists cover
+    only the pages used so far, so that a vast pool costs nothing.
     """
 
     def __init__(self, pages: int) -> None:
         self.pages = pages
         self.available = pages  # free or cached
         self.shared = 0
-        self.ref_counts: list[int] = []  # of the pages used so far, so that a vast pool costs nothing
+        self.sharers: list[int] = []  # a page's reference count, less its first holder
         self.page_of: dict[int, int] = {}  # by key
         self._key_of: list[int] = []
-        self._free: list[int] = []
+        self._free: list[int] = []  # the next to be given out comes last
         self._cached: OrderedDict[int, None] = OrderedDict()
 
     def counts(self) -> tuple[int, int, int, int]:
-        """Of pages in each of PAGE_STATES."""
+        """The number of pages in each of PAGE_STATES."""
         cached = len(self._cached)
         return self.available - cached, cached, self.pages - self.available - self.shared, self.shared
 
     def states(self) -> list[int]:
         """The place in PAGE_STATES of each page used so far."""
-        return [
-            min(count, 2) + 1 if count else int(page in self._cached)
-            for page, count in enumerate(self.ref_counts)
-        ]
+        states = [_SHARED if sharers else _LIVE for sharers in self.sharers]
+        for state, pages in ((_FREE, self._free), (_CACHED, self._cached)):
+            for page in pages:
+                states[page] = state
+        return states
+
+    def count_cached(self, pages: list[int]) -> int:
+        """How many of these nobody holds, so that sharing them leaves fewer `available`."""
+        return sum(map(self._cached.__contains__, pages))
 
     def allocate(self, count: int) -> list[int]:
-        """The caller has checked that this many are `available`."""
-        free, ref_counts = self._free, self.ref_counts
+        """Takes pages for one holder. The caller has checked that this many are `available`."""
+        free = self._free
         if len(free) < count:
             self._refill(count - len(free))
+        self.available -= count
+        if count == 1:
+            return [free.pop()]
         kept = len(free) - count
         pages = free[kept:]
         del free[kept:]
         pages.reverse()
-        for page in pages:
-            ref_counts[page] = 1
-        self.available -= count
         return pages
 
     def share(self, pages: Iterable[int]) -> None:
-        """Adds a holder to pages that are live or cached."""
-        ref_counts = self.ref_counts
+        """Adds a holder to pages that are held or cached."""
+        sharers, cached = self.sharers, self._cached
         for page in pages:
-            holders = ref_counts[page] = ref_counts[page] + 1
-            if holders == 1:
-                del self._cached[page]
+            if page in cached:
+                del cached[page]
                 self.available -= 1
-            elif holders == 2:
-                self.shared += 1
+            else:
+                self.shared += not sharers[page]
+                sharers[page] += 1
 
     def release(self, pages: list[int]) -> None:
-        """From the last page back, so that the start of a prefix stays cached longest."""
-        ref_counts, key_of, free, still_held = self.ref_counts, self._key_of, self._free, 0
+        """Takes a holder from each, from the last back, so that a prefix's start stays cached longest."""
+        self.available += len(pages)
+        if not self.page_of and not self.shared:  # so all of them become free
+            self._free += reversed(pages)
+            return
+        sharers, key_of, free, cached = self.sharers, self._key_of, self._free, self._cached
         for page in reversed(pages):
-            holders = ref_counts[page] = ref_counts[page] - 1
-            if holders:
-                still_held += 1
-                self.shared -= holders == 1
+            if sharers[page]:
+                sharers[page] -= 1
+                self.shared -= not sharers[page]
+                self.available -= 1
             elif key_of[page] == _NO_KEY:
                 free.append(page)
             else:
-                self._cached[page] = None
-        self.available += len(pages) - still_held
+                cached[page] = None
 
     def publish(self, pages: Iterable[int], keys: Iterable[int]) -> None:
         """Makes full pages findable. If two pages have one content, the first keeps the key."""
@@ -83,9 +93,10 @@ class BlockPool:
                 key_of[page] = key
 
     def _refill(self, missing: int) -> None:
-        used = len(self.ref_counts)
+        """Adds to the free list: pages that were never used, and then evicted ones."""
+        used = len(self.sharers)
         fresh = min(missing, self.pages - used)
-        self.ref_counts += [0] * fresh
+        self.sharers += [0] * fresh
         self._key_of += [_NO_KEY] * fresh
         cached, page_of, key_of = self._cached, self.page_of, self._key_of
         evicted = list(islice(cached, missing - fresh))

@@ -2,7 +2,7 @@
 
 A step's time decides who is in the next one, so steps cannot be priced together, and a call of the simulator
 takes milliseconds. So the simulator prices ladders of step sizes, a ladder in a call and only where a replay
-goes, and a step is read off between the rungs. `exact` prices one step as it is.
+goes, and a step is read off between the rungs. `price_parts` prices one step as it is.
 """
 
 from bisect import bisect_right
@@ -25,6 +25,7 @@ _RAGGED_LENGTHS = 16
 
 
 def _rungs(per_doubling: int) -> list[int]:
+    """Sizes from 1 to MAX_LENGTH, with this many in each doubling."""
     rungs = list(range(1, 2 * per_doubling))
     while rungs[-1] < MAX_LENGTH:
         rungs.append(2 * rungs[-per_doubling])
@@ -36,11 +37,11 @@ _COUNTS, _QUERIES, _PASTS = _rungs(4), _rungs(2), [0, *_rungs(2)[7:]]
 
 def _between(rungs: list[int], value: float) -> tuple[int, float]:
     """The rung at or below a value, and how far it is towards the next."""
-    place = min(bisect_right(rungs, value), len(rungs) - 1) - 1
+    place = bisect_right(rungs, value, 0, len(rungs) - 1) - 1
     return place, (value - rungs[place]) / (rungs[place + 1] - rungs[place])
 
 
-def exact(parts: Sequence[Part], machine: Machine) -> Floats:
+def price_parts(parts: Sequence[Part], machine: Machine) -> Floats:
     """Microseconds of each part, in all its layers."""
     times = estimate([part.problem for part in parts], machine=machine).predicted_us
     if (illegal := np.flatnonzero(~np.isfinite(times))).size:
@@ -48,8 +49,17 @@ def exact(parts: Sequence[Part], machine: Machine) -> Floats:
     return np.asarray(times * [part.times for part in parts])
 
 
+def _row_rungs(top: int) -> list[int]:
+    """Row counts in the doubling that ends at `top`. Cost jumps past a tile's edge, so both sides count."""
+    if top == 16:
+        return [1, 2, 4, 8, 16]
+    spacing = top // 16 if top > 512 else min(max(top // 4, 16), 64)
+    edges = range(top // 2, top + 1, spacing)
+    return sorted([*edges[1:], *(edge + 1 for edge in edges[:-1])])
+
+
 class _RowLadder(dict[int, float]):
-    """Microseconds by the number of rows. Cost jumps just past a tile's edge, so both sides are priced."""
+    """Microseconds by the number of rows, priced a doubling at a time."""
 
     def __init__(self, parts_for: Callable[[int], list[Part]], machine: Machine) -> None:
         super().__init__({0: 0.0})
@@ -59,13 +69,10 @@ class _RowLadder(dict[int, float]):
     def __missing__(self, rows: int) -> float:
         top = max(16, 1 << (rows - 1).bit_length())
         if top not in self._doublings:
-            edges = range(top // 2, top + 1, max(top // 16 if top > 512 else min(top // 4, 64), 16))
-            rungs = (
-                [1, 2, 4, 8, 16] if top == 16 else [*sorted([*edges[1:], *(edge + 1 for edge in edges[:-1])])]
-            )
+            rungs = _row_rungs(top)
             lists = [self._parts_for(rung) for rung in rungs]
             owner = np.repeat(np.arange(len(rungs)), [len(parts) for parts in lists])
-            times = exact([part for parts in lists for part in parts], self._machine)
+            times = price_parts([part for parts in lists for part in parts], self._machine)
             self._doublings[top] = rungs, np.bincount(owner, times, len(rungs)).astype(np.float64)
         self[rows] = found = float(np.interp(rows, *self._doublings[top]))
         return found
@@ -105,6 +112,7 @@ class _AttentionLadder:
         return line[place] + share * (line[place + 1] - line[place])
 
     def _line(self, count: int, q_len: int, rungs: int) -> list[float]:
+        """The times at the first `rungs` of _PASTS, or more."""
         if len(line := self._lines.get((count, q_len), [])) >= rungs:
             return line
         place, share = _between(_COUNTS, count)
@@ -132,7 +140,7 @@ class _AttentionLadder:
 
 
 class Pricer:
-    """Times are in microseconds."""
+    """The microseconds of one model's steps on one machine, read off the ladders."""
 
     def __init__(self, served: ServedModel, machine: Machine) -> None:
         self._tokens, self._head = _row_ladders(

@@ -26,25 +26,26 @@ class Outcomes:
     finish: NDArray[np.float64]
     prompt: NDArray[np.int32]  # with its class's retrieved context
     output: NDArray[np.int32]  # of each sample, within its class's limit
-    reused: NDArray[np.int32]  # prompt tokens that the prefix cache held
-    classes: NDArray[np.int16]
+    classes: NDArray[np.int16]  # places among the scenario's; one past the last is STANDARD
+    device: NDArray[np.int32]  # places among the replay's
 
     def take(self, chosen: Any) -> "Outcomes":
         return Outcomes(**{name: array[chosen] for name, array in vars(self).items()})
 
     @property
     def ttft_ms(self) -> NDArray[np.float64]:
-        """Of the requests that finished."""
+        """Time to the first token, of each request that finished."""
         return 1e3 * (self.first_token - self.arrival)[~np.isnan(self.finish)]
 
     @property
     def tpot_ms(self) -> NDArray[np.float64]:
-        """Of those that computed more than one token."""
+        """Mean time for a later token, of each request that computed more than one."""
         chosen = ~np.isnan(self.admitted) & (self.output > 1)
         return 1e3 * (self.finish - self.first_token)[chosen] / (self.output[chosen] - 1)
 
     @property
     def latency_ms(self) -> NDArray[np.float64]:
+        """Time to the last token, of each request that finished."""
         return 1e3 * (self.finish - self.arrival)[~np.isnan(self.finish)]
 
 
@@ -57,6 +58,7 @@ class History:
     next_time: float = 0.0
 
     def hold(self, row: list[int], until: float) -> None:
+        """Records that things stay as in `row` until that time."""
         while self.next_time < until:
             self.rows.append(row)
             if len(self.rows) == _MOST_SAMPLES:
@@ -74,11 +76,14 @@ class History:
 
 @dataclass(eq=False)
 class DeviceLog:
-    """One model on one device."""
+    """The totals and the history of one replica of one model."""
 
+    name: str
     model: Model
     settings: Serving  # with nothing left open
     tables: int  # a sequence has this many; the pool has as many pages for each of `settings.pages`
+    weight_bytes: int  # like the next, on each of the replica's tensor-parallel devices
+    page_bytes: int
     history: History = field(default_factory=History)
     steps: int = 0
     busy_seconds: float = 0.0
@@ -94,3 +99,12 @@ class DeviceLog:
     accepted: int = 0
     refusals: list[tuple[int, str]] = field(default_factory=list)  # the first few: request, reason
     gaps: list[tuple[int, float, float]] = field(default_factory=list)  # request, preempted, admitted again
+
+    @property
+    def cache_bytes(self) -> int:
+        return (self.settings.pages or 0) * self.page_bytes
+
+    @property
+    def peak_cache_bytes(self) -> int:
+        """The most that sequences held at once."""
+        return self.peak_pages * self.page_bytes // self.tables

@@ -1,5 +1,6 @@
 """Replays a trace in simulation: routes its requests to devices, and runs each to the end."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,13 +12,17 @@ from tilescope.serving.device import Device
 from tilescope.serving.records import DeviceLog, Outcomes
 from tilescope.serving.scenario import Scenario
 from tilescope.serving.sequence import Batch
-from tilescope.serving.trace import Trace
+from tilescope.serving.trace import MAX_SECONDS, Trace
+from tilescope.spec.errors import InputError
 
-_BATCHES_PER_REPORT = 256
+_BATCHES_PER_REPORT = 128
+_SECONDS_BEFORE_FORECAST = 5
 
 
 @dataclass(frozen=True, eq=False)
 class Replayed:
+    """What happened to each request, and on each device."""
+
     trace: Trace
     scenario: Scenario
     outcomes: Outcomes
@@ -30,41 +35,56 @@ class Replayed:
 
 
 def replay(trace: Trace, scenario: Scenario, progress: Progress = quiet) -> Replayed:
+    """Serves the whole trace. `summarise` turns the result into figures."""
     outcomes, devices = set_up(trace, scenario)
-    for device in devices:
-        for _ in watched(device, len(trace), progress, sum(other.taken for other in devices)):
-            pass
+    for _ in run_devices(devices, progress):
+        pass
     return Replayed(trace, scenario, outcomes, [device.log for device in devices])
 
 
-def watched(
-    device: Device, requests: int, progress: Progress, done: int = 0
-) -> Iterator[tuple[Batch, float]]:
-    for number, priced in enumerate(device.batches()):
-        if not number % _BATCHES_PER_REPORT:
-            progress("Replaying", (done + device.taken) / requests)
-        yield priced
+def run_devices(devices: list[Device], progress: Progress) -> Iterator[tuple[Batch, float]]:
+    """Each device's batches with their seconds, one device after another, reporting progress."""
+    began, done, requests = time.monotonic(), 0, sum(device.requests for device in devices)
+    for device in devices:
+        for number, priced in enumerate(device.batches()):
+            if not number % _BATCHES_PER_REPORT:
+                share = (done + device.taken) / requests
+                progress(_stage(time.monotonic() - began, share), share)
+            yield priced
+        done += device.requests
+
+
+def _stage(seconds: float, share: float) -> str:
+    minutes_left = seconds * (1 - share) / share / 60 if share else 0
+    if seconds < _SECONDS_BEFORE_FORECAST or minutes_left < 1:
+        return "Replaying"
+    return f"Replaying, {minutes_left:,.0f} min to go (set a duration to replay a part)"
 
 
 def set_up(trace: Trace, scenario: Scenario) -> tuple[Outcomes, list[Device]]:
-    """Outcomes that are still empty, and a device for each model that gets a request; the main one first."""
-    classes = (*scenario.classes, STANDARD)
+    """Outcomes that are still empty, and each device that gets a request; the main model's come first."""
+    serving, classes = scenario.serving, (*scenario.classes, STANDARD)
+    if trace.seconds / serving.load > MAX_SECONDS:
+        raise InputError(f"at a load of {serving.load:g}, the requests would take over 30 years; raise it")
     chosen = route(trace.class_names, trace.classes, trace.prompts, scenario.classes)
-    context, limit = (
-        np.array([getattr(found, name) for found in classes], np.int32)[chosen]
-        for name in ("context_tokens", "max_output")
+    context = np.array([found.context_tokens for found in classes], np.int32)
+    limit = np.array([found.max_output for found in classes], np.int32)
+    outcomes = Outcomes(
+        arrival=trace.arrivals if serving.load == 1 else trace.arrivals / serving.load,
+        admitted=np.full(len(trace), np.nan),
+        first_token=np.full(len(trace), np.nan),
+        finish=np.full(len(trace), np.nan),
+        prompt=trace.prompts + context[chosen],
+        output=trace.outputs.clip(1, limit[chosen]),  # reading a prompt always gives one token
+        classes=chosen,
+        device=np.zeros(len(trace), np.int32),
     )
-    arrival = trace.arrivals / scenario.serving.load
-    arrival -= arrival.min()
-    admitted, first_token, finish = np.full((3, len(trace)), np.nan)
-    # Reading a prompt always gives one token, even if the trace kept none.
-    prompt, output = trace.prompts + context, trace.outputs.clip(1, limit)
-    outcomes = Outcomes(arrival, admitted, first_token, finish, prompt, output, np.zeros_like(prompt), chosen)
-
-    order, models = np.argsort(arrival, kind="stable"), [found.model or scenario.model for found in classes]
-    devices = []
+    models = [found.model or scenario.model for found in classes]
+    devices: list[Device] = []
     for model in dict.fromkeys([scenario.model, *models]):
-        requests = order[np.array([other == model for other in models])[chosen[order]]]
-        if len(requests):
-            devices.append(Device(scenario, model, trace, classes, outcomes, requests))
+        requests = np.flatnonzero(np.array([other == model for other in models])[chosen])
+        for replica in range(min(serving.replicas, len(requests))):
+            own = requests[replica :: serving.replicas]
+            outcomes.device[own] = len(devices)
+            devices.append(Device(scenario, model, replica, trace, outcomes, own))
     return outcomes, devices

@@ -1,5 +1,7 @@
 """A replay's figures. Every time among them is simulated."""
 
+import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,13 @@ from tilescope.serving.classes import STANDARD
 from tilescope.serving.records import DeviceLog, Outcomes
 from tilescope.serving.replay import Replayed
 from tilescope.sim import get_machine
+from tilescope.spec.models import Model
 
-PERCENTILES = (50, 90, 99)
+_PERCENTILES = (50, 90, 99)
+STATISTICS = ("mean", *(f"p{percentile}" for percentile in _PERCENTILES))
 LATENCIES = {"ttft_ms": "First token", "tpot_ms": "Per output token", "latency_ms": "Whole request"}
+_FEW_REQUESTS = 100  # too few to draw conclusions from
+_OVERLOAD = 1.1  # the queue outlasts the arrivals by this factor
 _MILLION, _HOUR, _DAY = 1e6, 3600, 86400
 
 
@@ -28,6 +34,7 @@ def summarise(replayed: Replayed) -> dict[str, Any]:
     return {
         "trace": trace.name,
         "format": trace.format,
+        "trace_s": trace.seconds,
         "machine": get_machine(replayed.scenario.machine).name,
         "simulated": True,
         **_counts_and_latencies(outcomes),
@@ -46,28 +53,31 @@ def summarise(replayed: Replayed) -> dict[str, Any]:
         "waste": _waste(devices),
         "preemptions": total("preemptions"),
         "steps": total("steps"),
-        **costs(replayed),
+        **costs(replayed, seconds),
         "devices": [_device(device, seconds) for device in devices],
         "classes": _classes(replayed),
         "notes": _notes(replayed),
     }
 
 
-def costs(replayed: Replayed) -> dict[str, float | None]:
-    """Devices are paid for from the first arrival to the last token, busy or not."""
+def costs(replayed: Replayed, seconds: float) -> dict[str, float | None]:
+    """The bill, if every replica of every model that got a request is paid for this long, busy or not."""
     prices, outcomes, devices = replayed.scenario.prices, replayed.outcomes, replayed.devices
     finished = ~np.isnan(outcomes.finish)
     samples = np.array([found.samples for found in (*replayed.scenario.classes, STANDARD)])[outcomes.classes]
     inputs = int(outcomes.prompt[finished].sum(dtype=np.int64))
     outputs = int((outcomes.output * samples)[finished].sum())
-    hour = prices.device_hour * replayed.scenario.serving.tensor_parallel
-    bill = len(devices) * replayed.seconds * hour / _HOUR
+    serving, busy_by_model = replayed.scenario.serving, defaultdict[Model, float](float)
+    for device in devices:
+        busy_by_model[device.model] += device.busy_seconds
+    hour = prices.device_hour * serving.tensor_parallel
+    bill = len(busy_by_model) * serving.replicas * seconds * hour / _HOUR
     api_bill = api_cost(inputs, outputs, prices.api_input, prices.api_output)
-    busy = sum(device.busy_seconds for device in devices)
+    busy = sum(busy_by_model.values())
     for_prompts = bill * sum(device.prompt_seconds for device in devices) / (busy or 1)
     days = int(finished.sum()) / prices.requests_per_day
     # A day's requests need whole devices for the whole day, however few they are.
-    rented = sum(max(1, np.ceil(device.busy_seconds / (days or 1) / _DAY)) for device in devices)
+    rented = sum(max(1, math.ceil(own / (days or 1) / _DAY)) for own in busy_by_model.values())
     return {
         "cost_per_million_tokens": _ratio(_MILLION * bill, inputs + outputs),
         "cost_per_million_input": _ratio(_MILLION * for_prompts, inputs),
@@ -89,14 +99,14 @@ def _counts_and_latencies(outcomes: Outcomes) -> dict[str, Any]:
     figures: dict[str, Any] = {"requests": requests, "finished": requests - refused, "refused": refused}
     for name in LATENCIES:
         times: NDArray[np.float64] = getattr(outcomes, name)
-        found = [times.mean(), *np.percentile(times, PERCENTILES)] if len(times) else None
-        for place, label in enumerate(["mean", *(f"p{percentile}" for percentile in PERCENTILES)]):
+        found = [times.mean(), *np.percentile(times, _PERCENTILES)] if len(times) else None
+        for place, label in enumerate(STATISTICS):
             figures[f"{name}_{label}"] = float(found[place]) if found else None
     return figures
 
 
 def _waste(devices: list[DeviceLog]) -> float | None:
-    """Of the slots in held pages, over time, those that hold no token."""
+    """The share of the slots in held pages, over time, that hold no token."""
     unused = held = 0.0
     for device in devices:
         history = device.history
@@ -108,7 +118,11 @@ def _waste(devices: list[DeviceLog]) -> float | None:
 
 def _device(device: DeviceLog, seconds: float) -> dict[str, Any]:
     return {
+        "name": device.name,
         "model": device.model.name,
+        "weight_bytes": device.weight_bytes,
+        "cache_bytes": device.cache_bytes,
+        "peak_cache_bytes": device.peak_cache_bytes,
         "pages": device.settings.pages,
         "page_size": device.settings.page_size,
         "peak_pages": -(-device.peak_pages // device.tables),
@@ -130,8 +144,18 @@ def _classes(replayed: Replayed) -> list[dict[str, Any]]:
 
 
 def _notes(replayed: Replayed) -> list[str]:
-    notes = []
-    for model in (device.model for device in replayed.devices):
+    """What a reader should know before trusting the figures."""
+    scenario, trace, notes = replayed.scenario, replayed.trace, []
+    if len(trace) > _FEW_REQUESTS and trace.seconds and not (trace.arrivals % 60).any():
+        notes.append("Every arrival is on a whole minute, as if a spreadsheet had cut off the seconds.")
+    last_arrival, last_admitted = replayed.outcomes.arrival[-1], np.fmax.reduce(replayed.outcomes.admitted)
+    if len(trace) > _FEW_REQUESTS and last_arrival and last_admitted > _OVERLOAD * last_arrival:
+        notes.append(
+            "Requests came faster than they were served, so the queue grew; more replicas would help."
+        )
+    for model in dict.fromkeys(device.model for device in replayed.devices):
+        if (scenario.serving.pages or 0) > (fit := scenario.pages_that_fit(model)):
+            notes.append(f"Only about {fit:,} pages would fit beside {model.name}'s weights.")
         if model.experts:
             notes.append(f"{model.name}'s experts are priced as if tokens chose them at random.")
         if model.recurrent_layers:

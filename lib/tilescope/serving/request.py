@@ -1,8 +1,8 @@
 """From names, paths and flat settings to a Scenario and a Trace."""
 
-import os
 from typing import Any
 
+from tilescope.run.progress import Progress, quiet
 from tilescope.serving.classes import load_classes
 from tilescope.serving.scenario import Scenario
 from tilescope.serving.settings import Prices, Serving
@@ -13,19 +13,19 @@ from tilescope.sim import MachineLike
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.models import Model, load_model
+from tilescope.spec.reading import FilePath
 
 GENERATED = ("chat", "router")
-_Source = str | os.PathLike[str]
 
 
 def make_scenario(
-    model: Model | _Source,
+    model: Model | FilePath,
     machine: MachineLike = "h100",
-    classes: _Source | None = None,
-    draft_model: Model | _Source | None = None,
+    classes: FilePath | None = None,
+    draft_model: Model | FilePath | None = None,
     **settings: Any,
 ) -> Scenario:
-    """`settings` are fields of Serving and of Prices."""
+    """A model and a machine, by name or file. `settings` are fields of Serving and of Prices."""
     prices = {name: settings.pop(name) for name in Prices.model_fields if name in settings}
     scenario = Scenario(
         model=_model(model),
@@ -41,16 +41,16 @@ def make_scenario(
 
 
 def make_trace(
-    source: _Source, scenario: Scenario, workload: Workload | None = None, name: str = ""
+    source: FilePath, scenario: Scenario, workload: Workload | None = None, progress: Progress = quiet
 ) -> Trace:
-    """A file; or "chat"; or "router", which has the scenario's classes in equal shares."""
+    """Reads a file, or generates "chat" or "router", which has the scenario's classes in equal shares."""
     if source not in GENERATED:
-        return read_trace(source, name)
+        return read_trace(source, progress=progress)
     if source == "router" and not scenario.classes:
         raise InputError('the router workload needs classes; give classes="router" or a file')
     classes = scenario.classes if source == "router" else ()
     return generate_trace(workload or Workload(), classes, scenario.serving.seed)
 
 
-def _model(given: Model | _Source) -> Model:
+def _model(given: Model | FilePath) -> Model:
     return given if isinstance(given, Model) else load_model(given)

@@ -2,9 +2,9 @@
 
 from collections import deque
 
+from tilescope.serving.block_tables import BlockTables
 from tilescope.serving.sequence import Batch, Chunk, Sequence
 from tilescope.serving.settings import Policy
-from tilescope.serving.tables import BlockTables
 from tilescope.spec.limits import MAX_LENGTH
 
 
@@ -32,7 +32,7 @@ class Scheduler:
         return bool(self.running or self.waiting)
 
     def add(self, sequence: Sequence) -> str:
-        """Returns why it is refused, or nothing if it now waits."""
+        """Queues a sequence. Returns why it is refused, or "" if it is not."""
         stride = self.policy.max_tokens
         while self._slides and stride > 1 and self._peak_pages(sequence, stride) > self.pool.pages:
             stride //= 2  # with a window, a smaller chunk needs fewer pages
@@ -59,7 +59,7 @@ class Scheduler:
         return ""
 
     def schedule(self) -> Batch:
-        """While `busy`, the batch is never empty."""
+        """The next step's batch, with its pages taken. While `busy`, it is never empty."""
         batch = Batch([], [], [], [], [])
         budget = self.continue_running(batch, self.policy.max_tokens)
         if self.waiting and not batch.preempted:
@@ -67,7 +67,7 @@ class Scheduler:
         return batch
 
     def continue_running(self, batch: Batch, budget: int) -> int:
-        """Returns the budget that is left."""
+        """Gives each running sequence its turn, and returns the token budget that is left."""
         decodes = batch.decodes
         for sequence in self.running:  # which preemption shortens from its end
             if not budget:
@@ -83,6 +83,7 @@ class Scheduler:
         return budget
 
     def admit(self, batch: Batch, budget: int) -> None:
+        """Starts waiting sequences, in order, while tokens, seats and pages last."""
         while self.waiting and budget and self._has_seat() and self.tables.start(self.waiting[0]):
             sequence = self._seat_next(batch)
             chunk = Chunk(sequence, min(sequence.length - sequence.computed, budget, sequence.stride))
@@ -127,8 +128,9 @@ class Scheduler:
             for sequence in self.running:
                 self.tables.slide(sequence)
         if finished:
-            self.running = [sequence for sequence in self.running if sequence.length < sequence.limit]
             self._seats -= len(finished)
+            for sequence in finished:
+                self.running.remove(sequence)
             for sequence in finished:
                 self.retire(sequence)
         return finished
@@ -175,7 +177,7 @@ class Scheduler:
         return Chunk(sequence, 1 + drafts, drafts)
 
     def _make_room(self, sequence: Sequence, end: int, batch: Batch) -> bool:
-        """False if the sequence itself had to go."""
+        """Preempts the newest sequences until this one can grow. False if it had to go itself."""
         while not self.tables.grow(sequence, end, batch.copies):
             victim = self.running.pop()
             self.tables.name_pages(victim)
@@ -237,9 +239,8 @@ class StaticScheduler(Scheduler):
 
     def unused_slots(self) -> int:
         used = sum(min(sequence.length, sequence.room) for sequence in self.running)
-        return (self.pool.pages - self.pool.available) * self.policy.page_size - used * len(
-            self.tables.windows
-        )
+        held = (self.pool.pages - self.pool.available) * self.policy.page_size
+        return held - used * len(self.tables.windows)
 
     def _peak_pages(self, sequence: Sequence, stride: int) -> int:
         return self.tables.pages_needed(self._reserved, 1)

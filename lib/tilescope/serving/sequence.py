@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 @dataclass(slots=True, eq=False)
 class Sequence:
+    """One answer to one request."""
+
     request: int
     prompt: int  # tokens
     limit: int  # the length at which it ends
     keys: list[int] = field(default_factory=list)  # of its leading full pages, as far as they are known
     draft_tokens: int = 0
-    forks: list["Sequence"] = field(
-        default_factory=list
-    )  # further samples, which start from its prompt's pages
+    forks: list["Sequence"] = field(default_factory=list)  # further samples, which share its prompt
 
     length: int = 0  # tokens that are known: the prompt, and those sampled
     computed: int = 0  # those whose keys and values are stored
@@ -49,6 +49,8 @@ class Chunk:
 
 @dataclass(slots=True, eq=False)
 class Batch:
+    """What one step computes."""
+
     decodes: list[Sequence]  # one new token each; most of a replay is these, so they get no Chunk
     chunks: list[Chunk]
     copies: list[tuple[int, int]]  # (source, target) pages, to copy before anything is written
@@ -57,4 +59,5 @@ class Batch:
     steps: int = 1  # it stands for this many steps in a row; see `Scheduler.repeat`
 
     def everything(self) -> list[Chunk]:
+        """A Chunk for each of its sequences, decodes included."""
         return [*(Chunk(sequence, 1) for sequence in self.decodes), *self.chunks]

@@ -101,7 +101,7 @@ class Session:
         encoded = [self.text.encode(prompt, how.chat) for prompt in prompts]
         places = route([class_name], [0] * len(prompts), [len(tokens) for tokens in encoded], classes)
         routed = [(*classes, STANDARD)[place] for place in places]
-        drafts = [found.drafts(policy.draft_tokens) * (policy.batching == "continuous") for found in routed]
+        drafts = [found.drafts(policy) for found in routed]
         engine = self._engine_for(how, policy, any(drafts), progress)
         generations = []
         for number, (tokens, found) in enumerate(zip(encoded, routed, strict=True)):

@@ -13,6 +13,7 @@ from tilescope.spec.value import Value, knob
 
 MAX_PAGES = 1 << 27
 MAX_DRAFT = 16
+MAX_REPLICAS = 256
 MAX_STEP_TOKENS = 1 << 20
 
 
@@ -55,6 +56,7 @@ class Serving(Policy):
     tensor_parallel: int = knob(
         1, "Devices that share each layer, by heads and inner columns", ge=1, le=MAX_DEVICES
     )
+    replicas: int = knob(1, "Copies of the server, which take the requests in turn", ge=1, le=MAX_REPLICAS)
     memory_share: float = knob(0.9, "Share of the device's memory that the server may take", gt=0, le=1)
     acceptance: float = knob(0.7, "Chance that a draft token is accepted", ge=0, le=1)
     draft_cost: float = knob(0.1, "With no draft model: a draft step's share of a decode step", ge=0, le=1)
@@ -63,7 +65,16 @@ class Serving(Policy):
     seed: int = knob(0, "Of a generated workload, and of which draft tokens are accepted", ge=0, lt=1 << 63)
 
 
+class Stretch(Value):
+    """The part of a trace file that is replayed."""
+
+    start: float = knob(0.0, "Leave out what arrives sooner after the first request", unit="seconds", ge=0)
+    duration: float | None = knob(None, "Replay only this much; all if not given", unit="seconds", gt=0)
+
+
 class Prices(Value):
+    """What devices cost, and an API to compare them with."""
+
     device_hour: float = knob(2.5, "Price of one device for an hour", unit="$", ge=0, le=1e9)
     api_input: float = knob(3.0, "An API's price for a million input tokens", unit="$", ge=0, le=1e9)
     api_output: float = knob(15.0, "An API's price for a million output tokens", unit="$", ge=0, le=1e9)
@@ -71,9 +82,11 @@ class Prices(Value):
 
 
 class Target(Value):
-    """What a sweep must meet."""
+    """The latencies that a sweep's settings must keep to."""
 
     ttft_ms: float = knob(1000.0, "Target time to the first token", unit="ms", gt=0)
     tpot_ms: float = knob(50.0, "Target time per output token", unit="ms", gt=0)
     percentile: float = knob(90.0, "Share of requests that must meet each target", unit="%", gt=0, le=100)
-    sweep_requests: int = knob(1000, "A sweep replays this many of the first requests", ge=1)
+    sweep_requests: int = knob(
+        1000, "A sweep replays this many requests, where the trace is busiest", ge=2, le=1 << 20
+    )

@@ -21,9 +21,10 @@ from tilescope.serving.request import make_trace
 from tilescope.serving.sampling import Sampling
 from tilescope.serving.scenario import Scenario
 from tilescope.serving.session import Frame, Generating, Session
-from tilescope.serving.settings import Policy, Prices, Target
-from tilescope.serving.sweep import SweepPoint, sweep
+from tilescope.serving.settings import Policy, Prices, Stretch, Target
+from tilescope.serving.sweep import SweepPoint, sweep_serving
 from tilescope.serving.trace import Trace
+from tilescope.serving.trace_files import read_trace
 from tilescope.serving.workload import Workload
 from tilescope.spec.value import Value
 
@@ -31,14 +32,20 @@ CURVE_PERCENTILES = np.linspace(0, 100, 201)
 
 
 class TraceSource(Value):
-    """The arguments of `make_trace`."""
+    """A generated workload; or a file that is never written again, with the `name` that messages give it."""
 
     source: str = "chat"
     name: str = ""
     workload: Workload = Workload()
+    stretch: Stretch = Stretch()
 
-    def trace(self, scenario: Scenario) -> Trace:
-        return make_trace(self.source, scenario, self.workload, self.name)
+    def trace(self, scenario: Scenario, progress: Progress) -> Trace:
+        if not self.name:
+            return make_trace(self.source, scenario, self.workload)
+        if self.source not in _last_file:
+            _last_file.clear()
+            _last_file[self.source] = read_trace(self.source, self.name, progress)
+        return _last_file[self.source].between(self.stretch.start, self.stretch.duration)
 
 
 class ModelSource(Value):
@@ -54,6 +61,7 @@ class Overview:
     curves: dict[str, Array]  # each latency at CURVE_PERCENTILES
 
 
+_last_file: dict[str, Trace] = {}
 _last_replay: dict[tuple[TraceSource, Scenario], Replayed] = {}
 
 
@@ -61,8 +69,7 @@ def overview(source: TraceSource, scenario: Scenario, progress: Progress = quiet
     """A change of prices alone is not replayed again."""
     if (key := (source, scenario.replace(prices=Prices()))) not in _last_replay:
         _last_replay.clear()
-        progress("Reading the trace", 0.0)
-        _last_replay[key] = replay(source.trace(scenario), scenario, progress)
+        _last_replay[key] = replay(source.trace(scenario, progress), scenario, progress)
     replayed = replace(_last_replay[key], scenario=scenario)
     latencies = {name: getattr(replayed.outcomes, name) for name in LATENCIES}
     curves = {
@@ -72,13 +79,13 @@ def overview(source: TraceSource, scenario: Scenario, progress: Progress = quiet
 
 
 def one_step(source: TraceSource, scenario: Scenario, progress: Progress = quiet, **which: Any) -> OpenedStep:
-    return open_step(source.trace(scenario), scenario, **which, progress=progress)
+    return open_step(source.trace(scenario, progress), scenario, **which, progress=progress)
 
 
 def sweep_settings(
     source: TraceSource, scenario: Scenario, target: Target, progress: Progress = quiet
 ) -> list[SweepPoint]:
-    return sweep(source.trace(scenario), scenario, target, progress=progress)
+    return sweep_serving(source.trace(scenario, progress), scenario, target, progress=progress)
 
 
 @lru_cache(maxsize=1)

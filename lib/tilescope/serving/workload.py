@@ -6,17 +6,17 @@ import numpy as np
 
 from tilescope.plan.tiling import unroll
 from tilescope.serving.classes import RequestClass
-from tilescope.serving.trace import Trace
+from tilescope.serving.trace import MAX_BLOCK_IDS, Trace
+from tilescope.sim.pipeline import Floats
 from tilescope.spec.errors import InputError
 from tilescope.spec.limits import MAX_LENGTH
 from tilescope.spec.value import Value, knob
 
 _BLOCK_TOKENS = 16
-_MAX_BLOCKS = 1 << 27
 
 
 class Workload(Value):
-    """Lengths are log-normal. With classes, each gets an equal share, at its own typical lengths."""
+    """A trace to generate. Lengths are log-normal. Classes get equal shares, at their own lengths."""
 
     requests: int = knob(400, "Requests to generate", ge=1, le=1 << 25)
     rate: float = knob(20.0, "Mean arrivals in a second", unit="per s", ge=1e-6, le=1e9)
@@ -32,36 +32,49 @@ class Workload(Value):
 
 
 def generate_trace(workload: Workload, classes: Sequence[RequestClass] = (), seed: int = 0) -> Trace:
-    random, count = np.random.default_rng(seed), workload.requests
-    variance = max(workload.burstiness**2, 1e-12)
+    count, prefix_blocks = workload.requests, workload.prefix_tokens // _BLOCK_TOKENS
+    _check_blocks(count * prefix_blocks)
+    random, variance = np.random.default_rng(seed), max(workload.burstiness**2, 1e-12)
     gaps = random.gamma(1 / variance, variance / workload.rate, count)
-    chosen = random.permutation(count) % (len(classes) or workload.prefixes)
-    medians = np.array([[workload.prompt_tokens, workload.output_tokens]])
-    if classes:
-        typical_outputs = (min(found.max_output * 0.75, 4 * workload.output_tokens) for found in classes)
-        medians = np.column_stack([[found.typical_prompt for found in classes], list(typical_outputs)])[
-            chosen
-        ]
+    prefix = random.permutation(count) % (len(classes) or workload.prefixes)  # with classes, also the class
+    medians = _medians(workload, classes)[prefix if classes else 0]
     lengths = np.rint(medians * random.lognormal(0, workload.spread, (count, 2))).clip(1, MAX_LENGTH)
 
     original = np.arange(count)  # of which each request is a copy
     for request in np.flatnonzero(random.random(count) < workload.repeats).tolist():
         original[request] = original[random.integers(max(request, 1))]
-    chosen, (prompts, outputs) = chosen[original], lengths[original].T.astype(np.int32)
+    prefix, (prompts, outputs) = prefix[original], lengths[original].T.astype(np.int32)
     prompts += workload.prefix_tokens
 
     # Only what is met again needs ids: a system prompt, and all of a request that is repeated.
-    prefix_blocks = workload.prefix_tokens // _BLOCK_TOKENS
     counts = np.where(np.bincount(original)[original] > 1, -(-prompts // _BLOCK_TOKENS), prefix_blocks)
-    if counts.sum() > _MAX_BLOCKS:
-        raise InputError(
-            f"the workload would share over {_MAX_BLOCKS * _BLOCK_TOKENS:,} tokens; lower requests"
-        )
+    _check_blocks(int(counts.sum()))
     owner, place = unroll(counts.astype(np.int64))
-    author = np.where(place < prefix_blocks, -1 - chosen[owner], original[owner])
+    author = np.where(place < prefix_blocks, -1 - prefix[owner], original[owner])
     return Trace(
-        "a generated workload", "generated", gaps.cumsum() - gaps[0], prompts, outputs,
-        np.arange(1, count + 1, dtype=np.int32), (chosen * bool(classes)).astype(np.int16),
-        tuple(found.name for found in classes) or ("",),
-        author * MAX_LENGTH + place, counts.cumsum(), _BLOCK_TOKENS,
-    )  # fmt: skip
+        name="the generated workload",
+        format="generated",
+        arrivals=gaps.cumsum() - gaps[0],
+        prompts=prompts,
+        outputs=outputs,
+        lines=np.arange(1, count + 1, dtype=np.int32),
+        classes=prefix.astype(np.int16) if classes else np.zeros(count, np.int16),
+        class_names=tuple(found.name for found in classes) or ("",),
+        blocks=author * MAX_LENGTH + place,
+        block_ends=counts.cumsum(),
+        block_tokens=_BLOCK_TOKENS,
+    )
+
+
+def _medians(workload: Workload, classes: Sequence[RequestClass]) -> Floats:
+    """[class, 2]: of the prompt and the output. A class's answers come near its limit, within reason."""
+    own = [(one.typical_prompt, min(0.75 * one.max_output, 4 * workload.output_tokens)) for one in classes]
+    return np.array(own or [(workload.prompt_tokens, workload.output_tokens)], np.float64)
+
+
+def _check_blocks(count: int) -> None:
+    if count > MAX_BLOCK_IDS:
+        raise InputError(
+            f"the workload would share over {MAX_BLOCK_IDS * _BLOCK_TOKENS:,} tokens; lower requests, "
+            "prefix_tokens or repeats"
+        )

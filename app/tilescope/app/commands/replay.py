@@ -12,7 +12,7 @@ from tilescope.app.value_flags import value_flags, value_from
 from tilescope.serving import sweep as sweeps
 from tilescope.serving.opened_step import OpenedStep, open_step
 from tilescope.serving.replay import replay as run_replay
-from tilescope.serving.report import LATENCIES, PERCENTILES, summarise
+from tilescope.serving.report import LATENCIES, STATISTICS, summarise
 from tilescope.serving.request import GENERATED, make_scenario, make_trace
 from tilescope.serving.settings import Prices, Serving, Target
 from tilescope.serving.workload import Workload
@@ -82,7 +82,7 @@ def replay(
     requests = make_trace(trace, scenario, workload)
     with progress_bar() as progress:
         if sweep:
-            points = sweeps.sweep(requests, scenario, target, progress=progress)
+            points = sweeps.sweep_serving(requests, scenario, target, progress=progress)
             found: Any = {
                 "best": asdict(points[0]) if points[0].meets else None,
                 "points": [*map(asdict, points)],
@@ -113,7 +113,7 @@ def _report(found: dict[str, Any]) -> list[str]:
     def show(name: str, form: str = ",") -> str:
         return _figure(found[name], form)
 
-    labels = ["mean", *(f"p{percentile}" for percentile in PERCENTILES)]
+    labels = STATISTICS
     failed = f"; {show('failed_in_trace')} that failed in the trace are left out" * bool(
         found["failed_in_trace"]
     )

@@ -8,13 +8,12 @@ from tilescope.app.serve.desk import ReplayDesk
 from tilescope.app.serve.figures import latency_figure, throughput_figure
 from tilescope.app.wording import counted, share_text, time_text
 from tilescope.serving.records import DeviceLog
-from tilescope.serving.report import LATENCIES, PERCENTILES
+from tilescope.serving.report import LATENCIES, STATISTICS
 from tilescope.serving.settings import Prices
 from tilescope.serving.sweep import SweepPoint
 
 Summary = dict[str, Any]
 _DAYS = 365
-_LABELS = ("mean", *(f"p{percentile}" for percentile in PERCENTILES))
 
 
 def ms_text(ms: float | None) -> str:
@@ -94,7 +93,7 @@ def latency(found: Summary, curves: Any, device: DeviceLog, picker: Block | None
             group * first,
             f"{row['requests']:,}" * first,
             title,
-            *(ms_text(row[f"{name}_{label}"]) for label in _LABELS),
+            *(ms_text(row[f"{name}_{label}"]) for label in STATISTICS),
         ]
         for group, row in groups
         for first, (name, title) in zip((True, False, False), LATENCIES.items(), strict=True)
@@ -124,7 +123,7 @@ def latency(found: Summary, curves: Any, device: DeviceLog, picker: Block | None
         card(
             "Percentiles",
             "Simulated.",
-            table("percentiles", ["Class", "Requests", "", *_LABELS], rows, align="lrlrrrr"),
+            table("percentiles", ["Class", "Requests", "", *STATISTICS], rows, align="lrlrrrr"),
         ),
     ]
 

@@ -31,18 +31,20 @@ class BlockTables:
         )
 
     def reusable_pages(self, sequence: Sequence) -> int:
-        """The last token is always computed, since its logits are not cached."""
+        """Leading pages that may come from the cache. The last token is computed, for its logits."""
         return min(len(sequence.keys), (sequence.length - 1) // self.page_size)
 
     def cached_pages(self, sequence: Sequence) -> int:
         """The longest prefix of which each group still has all the pages that the next token sees."""
         keys, known = sequence.keys, self.pool.page_of
-        pages = self.reusable_pages(sequence) * self.prefix_cache
+        if not keys or not self.prefix_cache:
+            return 0
+        pages = self.reusable_pages(sequence)
         for group, window in enumerate(self.windows):
             if window is None:
-                pages = next(
-                    (page for page in range(pages) if keys[page] + group * _GROUP not in known), pages
-                )
+                absent = (page for page in range(pages) if keys[page] + group * _GROUP not in known)
+                pages = next(absent, pages)
+        # A window needs only the pages that it sees. A missing one shortens the prefix, and moves the window.
         sliding = [(group, window) for group, window in enumerate(self.windows) if window]
         page = pages - 1
         while page >= 0 and sliding:
@@ -65,7 +67,7 @@ class BlockTables:
             [pool.page_of[key + group * _GROUP] for key in sequence.keys[first:pages]]
             for group, first in enumerate(dropped)
         ]
-        in_use = sum(pool.ref_counts[page] > 0 for table in found for page in table) if pages else 0
+        in_use = sum([len(table) - pool.count_cached(table) for table in found]) if pages else 0
         if self.pages_needed(sequence.length, sequence.stride) - in_use > pool.available:
             return False
         for table in found:
@@ -93,6 +95,7 @@ class BlockTables:
         return True
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
+        """The child shares all the parent's pages."""
         for table, first in zip(parent.tables, parent.dropped, strict=True):
             self.pool.share(table[first:])
         child.tables, child.dropped = [list(table) for table in parent.tables], list(parent.dropped)
@@ -120,6 +123,7 @@ class BlockTables:
                 sequence.dropped[group] = unseen
 
     def release(self, sequence: Sequence) -> None:
+        """Gives back all its pages. Full ones with a key stay cached."""
         self._publish(sequence, sequence.computed)
         for table, first in zip(sequence.tables, sequence.dropped, strict=True):
             self.pool.release(table[first:])
@@ -142,7 +146,7 @@ class BlockTables:
     def _unshare(self, sequence: Sequence, missing: int, copies: list[tuple[int, int]]) -> bool:
         """Copy on write, of the part-filled page that a fork shares."""
         pool = self.pool
-        shared = [table for table in sequence.tables if pool.ref_counts[table[-1]] > 1]
+        shared = [table for table in sequence.tables if pool.sharers[table[-1]]]
         if len(shared) + missing * len(sequence.tables) > pool.available:
             return False
         for table in shared:
