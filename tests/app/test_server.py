@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from servers import TILESCOPE, running_server
-from tilescope.app import server
+from tilescope.app import access
+from tilescope.app.cli import main
 
 UPGRADE = {
     "Connection": "Upgrade",
@@ -53,13 +54,37 @@ def test_pages_may_not_ask_other_sites(host):
     assert get(host, "/", {}).headers["content-security-policy"].startswith("default-src 'self'")
 
 
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (["--token", "short"], "12 to 256"),
+        (["--host", "0.0.0.0:80"], "a port goes in --port"),
+        (["--public-url", "https://example.test/class"], "with no path"),
+        (["--port", "70000"], "0 to 65535"),
+    ],
+)
+def test_bad_settings_are_named(given, cause, capsys):
+    assert main(["--no-browser", *given]) == 2 and cause in capsys.readouterr().err
+
+
+def test_only_a_private_server_goes_without_a_token():
+    assert not access.Access.choose("localhost", "127.0.0.1", None, None).token
+    assert access.Access.choose("::", "::", None, None).token
+    proxied = access.Access.choose("127.0.0.1", "127.0.0.1", None, "HTTPS://Class.Example.test:443/")
+    assert proxied.token and proxied.knows_host("class.example.test", "127.0.0.1")
+    assert proxied.knows_origin("https://class.example.test", "127.0.0.1:8750")
+    assert not proxied.knows_origin("https://class.example.test.other.test", "127.0.0.1:8750")
+
+
 def test_a_busy_port(host, monkeypatch):
     port = int(host.rpartition(":")[2])
     done = subprocess.run([*TILESCOPE, "--port", str(port), "--no-browser"], capture_output=True, text=True)
     assert done.returncode == 2 and done.stderr.count("\n") == 1 and f"port {port} is in use" in done.stderr
-    monkeypatch.setattr(server, "DEFAULT_PORT", port)
-    with server.listen(None) as listener:
+    monkeypatch.setattr(access, "DEFAULT_PORT", port)
+    with access.listen(None) as listener:
         assert listener.getsockname()[1] != port and listener.family == socket.AF_INET
+        with socket.create_connection(listener.getsockname()), listener.accept()[0] as accepted:
+            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def test_ctrl_c_ends_the_server_and_its_workers():

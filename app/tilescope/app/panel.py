@@ -3,11 +3,11 @@
 import hashlib
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ import anywidget
 import numpy as np
 import traitlets
 
+from tilescope.app.assets import PLOTLY_SCRIPT
 from tilescope.app.blocks import Block
 from tilescope.app.theme import COLOURS, css_variables
 from tilescope.spec.errors import InputError
 
 STATIC = Path(__file__).with_name("static")
+_MOST_EVENTS = 256  # in a batch, which holds what one person did while the last was answered
 _SCRIPTS = (
     "dom",
     "canvas",
@@ -40,6 +42,9 @@ def _bundle() -> str:
     source = "\n".join((STATIC / f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS)
     body = re.sub(r"^import .*;$|^export (?!default)", "", source, flags=re.MULTILINE)
     return f"const COLOURS = {json.dumps(COLOURS)};\n{body}"
+
+
+WIDGET_SCRIPT = _bundle()
 
 
 @dataclass(frozen=True)
@@ -71,16 +76,16 @@ class Panel(anywidget.AnyWidget):
     never builds a backlog. `dispatch` may move their handling to another thread.
     """
 
-    _esm = _bundle()
+    _esm = WIDGET_SCRIPT
     _css = f".panel {{{css_variables()}}}\n" + "\n".join(
         (STATIC / f"{name}.css").read_text(encoding="utf-8") for name in ("panel", "controls", "learn")
     )
-    tree = traitlets.Unicode("[]").tag(sync=True)
+    tree = traitlets.Unicode().tag(sync=True)
     arrays = traitlets.Dict().tag(sync=True)  # bytes by digest, so they are sent only when one changes
     answered = traitlets.Unicode("").tag(sync=True)
 
     def __init__(self, blocks: Sequence[Block] = (), role: str = "") -> None:
-        super().__init__()
+        super().__init__(tree=json.dumps({"role": role, "blocks": []}))
         self.dispatch: Callable[[Callable[[], None], bool], None] = self._run_now
         self._role, self._received, self._handled = role, "", ""
         self._blocks: Sequence[Block] = ()
@@ -109,6 +114,11 @@ class Panel(anywidget.AnyWidget):
         with self.hold_sync():
             self.tree, self.arrays, self.answered = tree, arrays, self._handled
 
+    def give_up(self, blocks: Sequence[Block] | None) -> None:
+        """Answers the browser's batch, though it was not all handled. With None, the old blocks stay."""
+        self._handled = self._received
+        self.show(self._blocks if blocks is None else blocks)
+
     def trigger(self, key: str, value: Any = None) -> None:
         """Does what the visitor's use of a block does. A block that has since gone is ignored."""
         block = self._handlers.get(key)
@@ -116,9 +126,14 @@ class Panel(anywidget.AnyWidget):
             content = reply.content.encode() if isinstance(reply.content, str) else reply.content
             self.send({"download": reply.name}, [content])
 
+    def set_state(self, sync_data: Any) -> None:
+        """A browser sends events only. It may set no trait."""
+
     def close(self) -> None:
         if folder := getattr(self, "_folder", None):
             folder.cleanup()
+        if self.comm:
+            self.layout.close()  # a widget of its own, which ipywidgets would keep for ever
         super().close()
 
     def _run_now(self, action: Callable[[], None], by_visitor: bool) -> None:
@@ -128,15 +143,19 @@ class Panel(anywidget.AnyWidget):
             self.show(self._blocks)
 
     def _receive(self, _: Any, message: dict[str, Any], buffers: list[Any]) -> None:
-        if message.get("need") == "plotly":  # from the installed package, so that no page asks a CDN
-            self.send({"plotly": True}, [(files("plotly") / "package_data" / "plotly.min.js").read_bytes()])
+        if message.get("need") == "plotly":  # in a notebook, where it is no asset of our server
+            self.send({"plotly": True}, [PLOTLY_SCRIPT.read_bytes()])
             return
-        if message["batch"] == self._received:  # sent again, because the answer was slow
+        batch, events = str(message["batch"]), message["events"][:_MOST_EVENTS]
+        # The browser sends a batch again if its answer is slow. Keeping one at a time bounds memory.
+        if batch == self._received or self._handled != self._received:
             return
-        self._received = message["batch"]
-        for event in message["events"]:
-            self.dispatch(partial(self._handle, event, buffers), True)
-        self.dispatch(partial(setattr, self, "_handled", str(message["batch"])), False)
+        self._received = batch
+        try:
+            for event in events:
+                self.dispatch(partial(self._handle, event, buffers), True)
+        finally:
+            self.dispatch(partial(setattr, self, "_handled", batch), False)
 
     def _handle(self, event: dict[str, Any], buffers: list[Any]) -> None:
         block = self._handlers.get(event["key"])
@@ -152,6 +171,9 @@ class Panel(anywidget.AnyWidget):
             raise InputError(f"{name} holds {size:,} bytes, and the limit is {limit:,}")
         self._folder = self._folder or tempfile.TemporaryDirectory(prefix="tilescope-")
         path = Path(self._folder.name) / "upload"
+        if size - int(piece["offset"]) > shutil.disk_usage(path.parent).free // 2:
+            path.unlink(missing_ok=True)
+            raise InputError(f"{name} holds {size:,} bytes, and the server has no room for it just now")
         with path.open("ab" if piece["offset"] else "wb") as file:
             if file.tell() != piece["offset"] or file.tell() + sum(map(len, buffers)) > size:
                 raise InputError(f"{name} did not arrive whole; choose it again")

@@ -1,66 +1,78 @@
-"""Serves the notebooks as one app, on loopback."""
+"""Serves the notebooks as one app."""
 
-import errno
 import signal
 import socket
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any
 
-import marimo
 import uvicorn
+from starlette.applications import Starlette
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from tilescope.app.access import Access, listen
 from tilescope.app.guard import Guard
-from tilescope.app.jobs import shared_workers
-from tilescope.app.page import PAGES, head_html
+from tilescope.app.learn.school import prepare_course
+from tilescope.app.page import PAGES
+from tilescope.app.routes import Notebook, serve_asset
 from tilescope.app.shipped import shipped
-from tilescope.spec.errors import InputError
+from tilescope.app.turns import share_interpreter
+from tilescope.app.workers import shared_workers
+from tilescope.run.execution import execute
+from tilescope.spec.experiment import Experiment
 
-HOST, DEFAULT_PORT = "127.0.0.1", 8750
-_PORTS_TRIED = 20
-_SESSION_SECONDS = 30  # that a closed tab's session is kept, in case it reconnects
-_session_managers: list[Any] = []
+__all__ = ["build_app", "listen", "run_server", "shipped"]
+
+MAX_SOCKET_MESSAGE_BYTES = 1 << 16  # a page sends none: its events are requests
+_KEEP_ALIVE_SECONDS = 75  # longer than a learner's pause between two moves, and than a proxy's own limit
 
 
-def build_app(pages: dict[str, Path] | None = None) -> ASGIApp:
+def build_app(pages: dict[str, Path] | None = None, access: Access | None = None) -> ASGIApp:
+    """`pages` has the notebook at each path, and is by default the app's own."""
     pages = pages or {path: shipped("notebooks") / f"{title.lower()}.py" for title, path in PAGES.items()}
-    builder = marimo.create_asgi_app(quiet=True, session_ttl=_SESSION_SECONDS, html_head=head_html())
-    for path, notebook in pages.items():
-        builder = builder.with_app(path=path, root=str(notebook), middleware=[_adopt])
-    return Guard(builder.build())
+    notebooks = [
+        Notebook(path, file, _prepare_course_soon if path == PAGES["Learn"] else lambda: None)
+        for path, file in pages.items()
+    ]
 
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        yield
+        for notebook in notebooks:
+            await notebook.close()
 
-def listen(port: int | None) -> socket.socket:
-    """With no port named, the first free one from the default on. Port 0 is any free one."""
-    if port is not None and not 0 <= port < 1 << 16:
-        raise InputError(f"port is {port}, but must be from 0 to 65535")
-    for tried in [*range(DEFAULT_PORT, DEFAULT_PORT + _PORTS_TRIED), 0] if port is None else [port]:
-        try:
-            return socket.create_server((HOST, tried))
-        except OSError as error:
-            cause = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
-    raise InputError(f"port {tried} {cause}; give another with --port, or leave that out")
+    routes = [Route("/assets/{name}", serve_asset), *(route for each in notebooks for route in each.routes())]
+    return Guard(Starlette(routes=routes, lifespan=lifespan), access or Access())
 
 
 def run_server(app: ASGIApp, listener: socket.socket) -> None:
     """Until Ctrl-C or SIGTERM, either of which ends as KeyboardInterrupt."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
+    share_interpreter()
+    config = uvicorn.Config(
+        app,
+        log_level="warning",  # a log of requests would hold the token
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=1,
+        ws_max_size=MAX_SOCKET_MESSAGE_BYTES,
+    )
     try:
-        _Server(config).run([listener])
+        uvicorn.Server(config).run([listener])
     finally:
         shared_workers().close()
 
 
-class _Server(uvicorn.Server):
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().shutdown(sockets)
-        for manager in _session_managers:  # an open session would keep the process alive
-            await manager.shutdown()
+def prepare_for_class() -> None:
+    """Does beforehand what a lone visitor would hardly wait for. A class arrives all at once."""
+    prepare_course()
+    shared_workers().warm_up(lambda worker: worker.submit(execute, Experiment()))
 
 
-def _adopt(app: Any) -> Any:
-    """marimo shows a page's own app only to a middleware."""
-    app.state.config_manager = app.state.config_manager.with_overrides({"display": {"theme": "system"}})
-    _session_managers.append(app.state.session_manager)
-    return app
+@cache
+def _prepare_course_soon() -> None:
+    threading.Thread(target=prepare_course, daemon=True).start()

@@ -72,6 +72,11 @@ class Worker:
         process = self._process
         return process.pid if process else None
 
+    @property
+    def is_busy(self) -> bool:
+        """Also with work that was stopped, and has not noticed yet."""
+        return self._running is not None
+
     def __enter__(self) -> Self:
         return self
 

@@ -7,8 +7,15 @@ from typing import Annotated
 from cyclopts import Parameter
 
 
-def serve(*, port: int | None = None, no_browser: Annotated[bool, Parameter(negative=())] = False) -> None:
-    """See and tune how LLM kernels are tiled. With no command, serves the app on this computer.
+def serve(
+    *,
+    port: int | None = None,
+    no_browser: Annotated[bool, Parameter(negative=())] = False,
+    host: str = "127.0.0.1",
+    token: Annotated[str | None, Parameter(env_var="TILESCOPE_TOKEN")] = None,
+    public_url: str | None = None,
+) -> None:
+    """See and tune how LLM kernels are tiled. With no command, serves the app.
 
     Parameters
     ----------
@@ -16,16 +23,38 @@ def serve(*, port: int | None = None, no_browser: Annotated[bool, Parameter(nega
         The port; the first free one from 8750 on if not given.
     no_browser
         Do not open a browser.
+    host
+        The address to listen on. 0.0.0.0 serves your network, and visitors then need a token.
+    token
+        The token that visitors need; a random one, printed as a link, if one is needed and not given.
+    public_url
+        The address that visitors open, behind a proxy or under a name that this computer does not know.
     """
     # Imported here, so that `tilescope --help` answers at once.
-    from tilescope.app import server
-    from tilescope.app.workbench.bench import warm_up
+    from tilescope.app.access import Access, addresses, listen
 
-    with server.listen(port) as listener:
+    with listen(port, host) as listener:
+        bound, port = listener.getsockname()[:2]
+        access = Access.choose(host, bound, token, public_url)
         print("Starting. The first time, this measures the CPU for a few seconds.", flush=True)
+
+        from tilescope.app import server
+        from tilescope.app.workbench.bench import warm_up
+
+        if access.token:
+            server.prepare_for_class()
         warm_up()
-        app, address = server.build_app(), f"http://{server.HOST}:{listener.getsockname()[1]}/"
-        print(f"Tilescope is at {address} (Ctrl-C stops it)", flush=True)
+        app = server.build_app(access=access)
+
+        own, *others = addresses(host, bound, port)
+        query = f"?token={access.token}" if access.token else ""
+        shown = query if token is None else ""  # a lasting token stays out of whatever keeps this output
+        lines = [f"Tilescope is at {own}{shown} (Ctrl-C stops it)"]
+        others = [f"{access.public_url}/"] if access.public_url else others
+        lines += [f"Others can open {address}{shown}" for address in others]
+        if token is not None:
+            lines.append("It asks for the token that you gave. For a ready link, add ?token= and the token.")
+        print(*lines, sep="\n", flush=True)
         if not no_browser:
-            threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
+            threading.Thread(target=webbrowser.open, args=[own + query], daemon=True).start()
         server.run_server(app, listener)

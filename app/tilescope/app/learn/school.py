@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from urllib.parse import parse_qsl, urlencode
 
 from tilescope.app.blocks import Block, box, button, cell, group, table
@@ -35,6 +35,10 @@ class School(LivePage):
         self.controls = self.panel(self._draw_contents, "controls listing")
         self.toolbar = self.panel(self._draw_toolbar, "toolbar", shows_progress=True)
         self.attempt(partial(self.open, asked.get("page", self.page)))
+
+    @property
+    def shows_measured_times(self) -> bool:
+        return False
 
     def open(self, page: str) -> None:
         if page not in (pages := [*lesson_files(), *exhibits(), *_TOOLS]):
@@ -111,3 +115,15 @@ class School(LivePage):
                     yield name, section.key, "; ".join(f"{knob}: {label}" for knob, label in labels), *score
         if score := self.homework.score:
             yield "homework", self.homework.code, "", *score
+
+
+@cache
+def prepare_course() -> None:
+    """Draws every setting of every lesson and exhibit, once for all visitors. What opens first goes first."""
+    pages = [sections(load_lesson(path)) for path in lesson_files().values()]
+    parts = [section for page in (*pages, *map(exhibit_sections, exhibits().values())) for section in page]
+    for section in parts:
+        section.draw(section.first)
+    for section in parts:
+        for labels in section.settings():
+            section.draw(labels)

@@ -74,7 +74,9 @@ export function openChannel(model, onBusy) {
         plotlyArrived = (src) => {
           document.head.append(Object.assign(document.createElement("script"), { src, onload: () => loaded(window.Plotly) }));
         };
-        model.send({ need: "plotly" });
+        const served = document.querySelector("meta[name=plotly]"); // in a notebook it comes as a message
+        if (served) plotlyArrived(served.content);
+        else model.send({ need: "plotly" });
       }));
     },
   };
