@@ -295,3 +295,44 @@ def test_a_sweep_says_when_its_points_are_not_the_librarys_kernel(visit):
     assert "kernel of your own" in json.dumps(page.find("view_roofline"))
     page.use("sweep_field", "batch", wait=False)
     assert "kernel of your own" not in json.dumps(page.find("view_roofline")) and page.find("sweep")
+
+
+def test_the_simulators_error_always_has_a_plot(visit):
+    page = visit()
+    page.use("view", "accuracy")
+    launches = json.loads(page.find("predicted")["figure"])["data"][1]
+    assert len(launches["x"]) > 20 and min(launches["x"] + launches["y"]) > 0
+    page.use("machine", "h200")
+    names = json.loads(page.find("every_error")["figure"])["data"][0]["y"]
+    assert "h100: decode" in names and not any(name.startswith("h200") for name in names)
+    assert all(row[2].endswith("on h100") for row in page.find("known_errors")["rows"])
+
+
+def test_each_setting_of_the_experts_has_a_slider_and_a_table(visit):
+    page = visit("v=1&op=experts&skew=1&machine=h100", wait=False)
+    for field in ("tile_m", "tokens", "skew", "capacity", "expert_capacity"):
+        page.use("experts_sweep", field, wait=False)
+        compared = page.find("experts_sweep_points")
+        assert page.find(field)["stops"] and len(compared["rows"]) >= 5
+        assert compared["rows"][compared["chosen"]][4]["text"] == page.find("padding")["value"]
+    kept, dropped = ([int(row[column]) for row in compared["rows"]] for column in (2, 3))
+    assert {*map(sum, zip(kept, dropped, strict=True))} == {64 * 2} and dropped[0] > dropped[-1] == 0
+    page.use("experts_sweep_points", 0, wait=False)
+    assert page.experiment.problem.expert_capacity == 0.5
+    page.use("expert_capacity", page.find("expert_capacity")["stops"][-1], wait=False)
+    assert page.experiment.problem.expert_capacity is None
+
+
+def test_a_tile_that_leaves_the_vendors_library_says_so(visit):
+    page = visit("v=1&op=matmul&machine=a100", wait=False)
+    assert not page.find("own_kernel")
+    page.use("tile_n", "64", wait=False)
+    assert "your own kernel" in page.words("own_kernel")
+
+
+def test_a_layers_tile_simulates_only_its_own_operation_again(visit):
+    page = visit("v=1&op=mla&machine=ascend910b", wait=False)
+    before = page.bench.scene.simulation.steps
+    page.use("tile_kv", "32", wait=False)
+    after = page.bench.scene.simulation.steps
+    assert [name for name in after if after[name] is not before[name]] == ["attention"]

@@ -1,6 +1,6 @@
 """A control for any field of an Experiment, made from the field's own declaration."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,16 +31,26 @@ _LABELS = {
     "pairing": "RoPE pairing", "as_original": "As the original",
     "inner": "Inner width", "shared_inner": "Shared width", "per_token": "Per token",
     "capacity": "Depth capacity", "threshold": "Depth threshold", "link_dtype": "Link format",
-    "expert_rows": "Rows by expert",
+    "expert_rows": "Rows by expert", "kernel": "Priced as",
 }  # fmt: skip
-# Where each slider ends. Any value that the field allows can still be typed.
-_SLIDERS = {
+_SLIDER_ENDS = {
     "batch": 256, "kv_len": 1 << 17, "q_len": 4096, "page_size": 4096, "window": 1 << 15, "tile_q": 512,
     "tile_kv": 4096, "split_kv": 1 << 15, "task_heads": 64, "m": 1 << 14, "n": 1 << 15, "k": 1 << 15,
     "rows": 1 << 14, "width": 1 << 15, "tile_m": 512, "tile_n": 1024, "tile_k": 4096, "split_k": 1 << 14,
-    "swizzle": 32, "stages": 8, "warps": 32, "tokens": 1 << 14, "devices": 64, "chunks": 64,
+    "swizzle": 32, "warps": 32, "tokens": 1 << 14, "devices": 64, "chunks": 64, "experts": 512,
+    "per_token": 16,
 }  # fmt: skip
-_SMALLEST_SPLIT = 32
+_POWERS = {name: [1 << power for power in range(end.bit_length())] for name, end in _SLIDER_ENDS.items()}
+# Where each slider stops; None leaves the field open. Any value that the field allows can still be typed.
+STOPS: dict[str, Sequence[float | None]] = {
+    **_POWERS,
+    **{name: [0, *(size for size in _POWERS[name] if size >= 32)] for name in ("split_kv", "split_k")},
+    "window": [None, *_POWERS["window"][1:]],
+    "stages": range(1, 9),
+    "skew": [0, 0.25, 0.5, 1, 2],
+    "capacity": [0.125, 0.25, 0.5, 0.75, None],
+    "expert_capacity": [0.5, 1, 1.25, 2, 4, None],
+}
 _EXAMPLES = {
     "tree": "-1,0,0,1", "clamp": "-30,30", "inactive": "0,3", "head_keep": "64,512",
     "sparse": "image_tokens:256,block:64, with Causal off",
@@ -87,15 +97,11 @@ def field_control(
     shown = spelled or ("" if value is None else _value_text(value))
     look: dict[str, Any] = {"hint": hint, "unit": "" if tags["unit"] in label.lower() else tags["unit"]}
     look["placeholder"] = open_text
-    if name in _SLIDERS and int in type_parts(field.annotation):
-        stops, present = _stops(name), automatic if value is None else value
-        present = np.mean(present) if isinstance(present, int | tuple) else 0
-        position = int(np.abs(np.log1p(stops) - np.log1p(present)).argmin())
-        look |= {
-            "stops": ["none", *stops[1:]] if name == "window" else stops,
-            "position": position,
-            "wide": bool(spelled),
-        }
+    if name in STOPS and {int, float} & {*type_parts(field.annotation)}:
+        stops = ["none" if stop is None else stop for stop in STOPS[name]]
+        position = _nearest_stop(STOPS[name], automatic if value is None else value)
+        look |= {"stops": stops, "position": position, "wide": bool(spelled)}
+    if "stops" in look or isinstance(automatic, tuple):  # there is no room, and grey says the same
         look["placeholder"] = open_text.removeprefix("auto: ")
     return entry(name, label, shown, on, **look)
 
@@ -115,11 +121,10 @@ def index_control(
     return entry(key, label, str(value), pick, stops=stops.tolist(), position=position, hint=hint)
 
 
-def _stops(name: str) -> list[int]:
-    powers = [1 << power for power in range(_SLIDERS[name].bit_length())]
-    if name.startswith("split"):
-        return [0, *(size for size in powers if size >= _SMALLEST_SPLIT)]
-    return list(range(1, _SLIDERS[name] + 1)) if name == "stages" else powers
+def _nearest_stop(stops: Sequence[float | None], value: Any) -> int:
+    if not isinstance(value, int | float | tuple):
+        return stops.index(None) if None in stops else 0
+    return int(np.nanargmin(np.abs(np.log1p(np.array(stops, float)) - np.log1p(np.mean(value)))))
 
 
 def _value_text(value: Any) -> str:

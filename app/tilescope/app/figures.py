@@ -1,4 +1,4 @@
-"""The plotly figures. They display in Jupyter as they do in the app."""
+"""The Workbench's plotly figures, and the axes that all figures share."""
 
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -12,6 +12,7 @@ from tilescope.run.sweep import Point
 from tilescope.sim.pipeline import Floats
 from tilescope.sim.simulation import Roofline
 from tilescope.spec.field_text import to_text
+from tilescope.spec.machine import Machine
 
 MARKERS = {  # shape tells the two apart as well as colour does
     "simulated": {"color": colour("simulated"), "symbol": "diamond", "size": 10},
@@ -67,9 +68,9 @@ def sweep_figure(points: Sequence[Point], label: str, machine: str, current: Any
     return figure
 
 
-def accuracy_figure(measured_us: Floats, predicted_us: Floats, lines: Sequence[int]) -> go.Figure:
+def accuracy_figure(measured_us: Floats, predicted_us: Floats, names: Sequence[str]) -> go.Figure:
     """Each point's customdata is its place in the arrays. A long table is thinned evenly."""
-    shown = np.arange(0, len(lines), -(-len(lines) // _MOST_POINTS))
+    shown = np.arange(0, len(names), -(-len(names) // _MOST_POINTS))
     ends = [
         0.7 * min(measured_us.min(), predicted_us.min()),
         1.4 * max(measured_us.max(), predicted_us.max()),
@@ -80,12 +81,31 @@ def accuracy_figure(measured_us: Floats, predicted_us: Floats, lines: Sequence[i
     )
     figure.add_scatter(
         x=measured_us[shown].tolist(), y=predicted_us[shown].tolist(), mode="markers",
-        name="a row of the table" if len(shown) == len(lines) else f"one row in {shown[1]}",
+        name="a launch" if len(shown) == len(names) else f"one launch in {shown[1]}",
         marker=MARKERS["simulated"] | {"size": 6, "opacity": 0.6}, customdata=shown.tolist(),
-        text=[f"line {lines[row]}" for row in shown.tolist()],
+        text=[plain_label(names[row]) for row in shown.tolist()],
         hovertemplate="%{text}: measured %{x:,.4~r} µs, simulated %{y:,.4~r} µs<extra></extra>",
     )  # fmt: skip
     return figure
+
+
+def known_errors_figure(machines: Sequence[Machine], chosen: str) -> go.Figure:
+    """A bar for each family of kernels that was measured on a machine itself."""
+    bars = [
+        (plain_label(f"{machine.name}: {family.replace('_', ' ')}"), found, machine.name == chosen)
+        for machine in machines
+        for family, found in machine.accuracy.items()
+        if not found.borrowed_from
+    ]
+    y_axis = {"autorange": "reversed", "showgrid": False, "dtick": 1}
+    figure = base_figure({"title": "Mean error of the simulated time (%)"}, y_axis)
+    figure.add_bar(
+        y=[name for name, _, _ in bars], x=[found.error for _, found, _ in bars], orientation="h",
+        marker={"color": [colour("simulated" if is_chosen else "overhead") for _, _, is_chosen in bars]},
+        customdata=[found.rows for _, found, _ in bars],
+        hovertemplate="%{x:.1f}% on %{customdata:,} timings<extra></extra>",
+    )  # fmt: skip
+    return figure.update_layout(showlegend=False, margin_t=6)
 
 
 def plain_label(words: str) -> str:
@@ -114,5 +134,6 @@ def base_figure(x_axis: dict[str, Any], y_axis: dict[str, Any]) -> go.Figure:
             "showlegend": True,
             "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
             "hoverlabel": {"namelength": -1},
-        }
+        },
+        layout_yaxis_title_standoff=8,
     )

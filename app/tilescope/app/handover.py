@@ -1,4 +1,4 @@
-"""Opens something from another page in the Workbench. What a link cannot carry is held here for a while."""
+"""Opens something from one page on another. What a link cannot carry is held here for a while."""
 
 import hashlib
 import tempfile
@@ -24,8 +24,11 @@ _lock = threading.Lock()
 
 
 def workbench_link(key: str, experiment: Experiment) -> Block:
-    link = to_link(experiment)
-    return _anchor(key, link if len(link) <= _LONGEST_LINK else _hold("", link.encode()))
+    return _anchor(key, _query(experiment))
+
+
+def tune_link(key: str, experiment: Experiment) -> Block:
+    return _anchor(key, _query(experiment), "Tune this", "/tune/", "button")
 
 
 def tensors_link(key: str, name: str, tensors: Mapping[str, Any]) -> Block:
@@ -38,7 +41,7 @@ def open_address(editor: Editor, query: str) -> None:
         editor.open_link(query)
         return
     if not (held := _held.get(query)):
-        raise InputError("this link has expired; open it again from the Serve page")
+        raise InputError("this link has expired; open it again from the page that gave it")
     name, content = held
     if not name:
         editor.open_link(content.decode())
@@ -46,6 +49,11 @@ def open_address(editor: Editor, query: str) -> None:
     with tempfile.TemporaryDirectory(prefix="tilescope-") as folder:
         (path := Path(folder) / "tensors").write_bytes(content)
         editor.upload_tensors(Upload(name, path))
+
+
+def _query(experiment: Experiment) -> str:
+    link = to_link(experiment)
+    return link if len(link) <= _LONGEST_LINK else _hold("", link.encode())
 
 
 def _hold(name: str, content: bytes) -> str:
@@ -57,7 +65,7 @@ def _hold(name: str, content: bytes) -> str:
     return ticket
 
 
-def _anchor(key: str, query: str) -> Block:
-    return Block(
-        "anchor", key, {"text": "Open in the Workbench", "address": f"/?{query}", "style": "button primary"}
-    )
+def _anchor(
+    key: str, query: str, label: str = "Open in the Workbench", path: str = "/", style: str = "button primary"
+) -> Block:
+    return Block("anchor", key, {"text": label, "address": f"{path}?{query}", "style": style})

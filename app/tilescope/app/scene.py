@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from math import inf
 from typing import Any, Literal
 
@@ -15,8 +15,7 @@ from tilescope.plan.grid import plan_grid
 from tilescope.plan.tile_map import Place, Plan, Tile, leading_tasks, locate
 from tilescope.run.execution import Execution, execute
 from tilescope.run.layer import step_experiment, steps_of
-from tilescope.run.result import machine_of
-from tilescope.sim import Simulation, Simulations, resolve, simulate
+from tilescope.sim import Simulation, Simulations, get_machine, resolve, simulate
 from tilescope.sim.links import on_links
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
@@ -35,6 +34,7 @@ class Desk:
     start_from: Callable[[dict[str, Any]], None]  # takes all the fields of another problem and schedule
     place: Place = field(default_factory=Place)  # names the selected tile
     options: dict[str, Any] = field(default_factory=dict)
+    simulations: dict[object, Simulation] = field(default_factory=dict)  # of the newest Scene's operations
 
     def select(self, place: Place) -> None:
         self.place = place
@@ -56,14 +56,23 @@ class Desk:
 class Scene:
     """The whole experiment: one problem, or a layer."""
 
-    def __init__(self, experiment: Experiment, desk: Desk) -> None:
-        self.experiment, self.desk = experiment, desk
+    def __init__(self, experiment: Experiment, desk: Desk, nominal: bool = False) -> None:
+        """A `nominal` one never waits for this CPU to be measured. It is for controls, which show no time."""
+        self.experiment, self.desk, self._nominal = experiment, desk, nominal
         self.is_layer = isinstance(experiment.problem, Layer)
-        self.simulate = cache(simulate)  # a layer's chunks are mostly equal
+        self._earlier, desk.simulations = desk.simulations, {}
+        self._simulations = desk.simulations
+
+    def simulate(self, step: Step) -> Simulation:
+        """A layer's chunks are mostly equal, and a control changes few of its operations."""
+        key = step.problem, step.schedule, self.machine
+        if key not in self._simulations:
+            self._simulations[key] = self._earlier.get(key) or simulate(*key)
+        return self._simulations[key]
 
     @cached_property
     def machine(self) -> Machine:
-        return machine_of(self.experiment)
+        return get_machine(self.experiment.machine, self.experiment.threads, measure=not self._nominal)
 
     @cached_property
     def parts(self) -> dict[str, "Part"]:
@@ -122,7 +131,7 @@ class Part:
     @cached_property
     def _simulated(self) -> Simulation | str:
         try:
-            return self.scene.simulate(self.problem, self.step.schedule, self.machine)
+            return self.scene.simulate(self.step)
         except InputError as error:
             return f"{self.name}: {error}" if self.scene.is_layer else str(error)
 

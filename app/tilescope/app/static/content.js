@@ -52,6 +52,16 @@ renderers.text = () => {
   return { el, update };
 };
 
+renderers.anchor = () => {
+  const el = Object.assign(make("a"), { target: "_blank", rel: "noreferrer" });
+  const update = (block) => {
+    setText(el, block.text);
+    el.className = block.style ?? "";
+    if (/^(https:\/\/|\/(tune\/)?\?)/.test(block.address)) el.href = block.address; // a report, or one of our pages
+  };
+  return { el, update };
+};
+
 renderers.placeholder = () => {
   const el = make("div");
   const update = (block) => {

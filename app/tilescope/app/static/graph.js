@@ -1,7 +1,7 @@
 // Operations and what flows between them. The first stage fills one band; the others follow in a second.
 import { renderers, whenChanged } from "./dom.js";
 
-const [WIDTH, NODE_HEIGHT, GAP_X, GAP_Y, BAND_GAP, FEWEST_COLUMNS] = [1066, 52, 14, 7, 34, 8];
+const [WIDTH, NODE_HEIGHT, GAP_X, GAP_Y, BAND_GAP, FEWEST_COLUMNS] = [1066, 52, 14, 7, 34, 6];
 
 function shape(tag, attributes, ...children) {
   const el = document.createElementNS("http://www.w3.org/2000/svg", tag);

@@ -6,6 +6,7 @@
 //   bars       for each cell, whether a bar marks its left edge; barName says what that means
 //   rowLines, columnLines   borders, in cells
 //   marks      [row, column, rows, columns] of each selected rectangle, in cells
+//   upward     whether the y axis counts from the bottom row, as in a bar chart
 //   rowHeight  the tallest that a row is drawn
 import { blankPen, isDark, number, outline, palette, ticks, tooltip, watch } from "./canvas.js";
 import { make, renderers, swatch, whenChanged } from "./dom.js";
@@ -173,7 +174,7 @@ renderers.grid = (context) => {
     paintDetails(pen, colours, area, block, data, colourOf);
 
     Object.assign(pen, { fillStyle: colours.muted, textAlign: "right" });
-    for (const [at, text] of side) pen.fillText(text, x - 6, Math.max(6, area.y + (at / rows) * height));
+    for (const [at, text] of side) pen.fillText(text, x - 6, Math.max(6, area.y + (block.upward ? 1 - at / rows : at / rows) * height));
     pen.textAlign = "center";
     if (block.x.label) {
       const spacing = pen.measureText(number(block.x.start + columns * block.x.step)).width + 4;
@@ -201,7 +202,7 @@ renderers.grid = (context) => {
     const what = block.kinds
       ? block.kinds.find(([code]) => code === value)?.[1]
       : blank ? block.scale.blank : `${block.scale.label} ${number(value, 4)}`;
-    const where = [[block.y, row], [block.x, column]]
+    const where = [[block.y, block.upward ? block.shape[0] - 1 - row : row], [block.x, column]]
       .filter(([axis]) => axis.label)
       .map(([axis, at]) => `${axis.label} ${number(Math.floor(axis.start + at * axis.step))}`);
     return what && [what, where.join(", "), data.labels && data.labels[index] !== block.unlabelled && `${block.labelName} ${number(data.labels[index])}`];

@@ -1,4 +1,4 @@
-// What lessons need beyond the other pages: headings, quoted code and links to reports.
+// What lessons need beyond the other pages: headings and quoted code.
 import { make, renderers, setText } from "./dom.js";
 
 renderers.heading = () => {
@@ -15,14 +15,4 @@ renderers.code = () => {
     setText(body, block.text);
   };
   return { el: make("figure", "quote", caption, body), update };
-};
-
-renderers.anchor = () => {
-  const el = Object.assign(make("a"), { target: "_blank", rel: "noreferrer" });
-  const update = (block) => {
-    setText(el, block.text);
-    el.className = block.style ?? "";
-    if (/^(https:\/\/|\/\?)/.test(block.address)) el.href = block.address; // a report, or the Workbench
-  };
-  return { el, update };
 };

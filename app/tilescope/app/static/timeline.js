@@ -113,6 +113,15 @@ renderers.timeline = (context) => {
     }
   }
 
+  // Scrolls to the core that has the marked task, if it is out of sight.
+  function revealMark() {
+    const { task, operation, laneStarts } = data;
+    const at = task.findIndex((each, place) => each === block.mark?.task && (operation?.[place] ?? 0) === block.mark.operation);
+    const top = laneStarts.findLastIndex((first) => first <= at) * laneHeight;
+    const inView = top >= scroller.scrollTop && top + 4 * laneHeight < scroller.scrollTop + scroller.clientHeight;
+    if (at >= 0 && !inView) scroller.scrollTop = top;
+  }
+
   function draw() {
     frame = 0;
     if (!el.clientWidth) return;
@@ -209,6 +218,7 @@ renderers.timeline = (context) => {
 
   const update = whenChanged((next) => {
     if (block?.lanes.length !== next.lanes.length) view = [0, 1];
+    const moved = block && (block.mark?.task !== next.mark?.task || block.mark?.operation !== next.mark?.operation);
     block = next;
     data = context.unpack(block);
     const items = block.legend.map(([text, colour]) => make("span", "", swatch(colour), text));
@@ -218,6 +228,7 @@ renderers.timeline = (context) => {
     Object.assign(canvas, { role: "img", ariaLabel: `${block.clock} timeline of ${timeText(block.span)}` });
     Object.assign(el.dataset, { slices: data.start.length, span: block.span });
     draw();
+    if (moved && !el.matches(":hover")) revealMark();
   });
   return { el, update, dispose: watch(el, redraw) };
 };

@@ -32,6 +32,7 @@ from tilescope.tune.outcome import Candidate, Outcome
 from tilescope.tune.tuning import Tuning
 
 Pick = tuple[Outcome, Schedule | None]
+VIEWS = {"search": "Search", "winner": "Winner", "export": "Export"}
 _HEIGHT, _MOST_ROWS = 300, 100
 _SHOWN: dict[str, tuple[str, tuple[str, ...]]] = {
     "legal": ("All that can run", ("best", "tie", "slower", "timed", "simulated", "rejected")),
@@ -43,8 +44,11 @@ _SHOWN: dict[str, tuple[str, tuple[str, ...]]] = {
 class Results:
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
-        self.picked: Pick | None = None
+        self._picked: Pick | None = None
         self._sorting: tuple[str, bool] | None = None  # a heading, and whether it descends
+
+    def picked_in(self, tuning: Tuning) -> Pick | None:
+        return self._picked if self._picked and self._picked[0] in tuning.outcomes else None
 
     def blocks(self, tuning: Tuning, view: str) -> list[Block | None]:
         if view == "export":
@@ -63,13 +67,13 @@ class Results:
 
     def _pick(self, picks: list[Pick], place: Any) -> None:
         if isinstance(place, int) and 0 <= place < len(picks):
-            self.picked = picks[place]
+            self._picked = picks[place]
 
     def _table(self, found: tables.Table, sorting: Handler | None = None) -> Block:
         rows = [
             [cell(micro(each), wrap=" " in each and len(each) > 40) for each in row] for row in found.rows
         ]
-        chosen = found.opens.index(self.picked) if self.picked in found.opens else None
+        chosen = found.opens.index(self._picked) if self._picked in found.opens else None
         on = sorting or (partial(self._pick, found.opens) if found.opens else None)
         key = found.title.lower().replace(" ", "_")
         return table(

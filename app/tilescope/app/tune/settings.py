@@ -9,7 +9,7 @@ from tilescope.app.controls import label_of
 from tilescope.app.panel import Upload
 from tilescope.app.scene import Scene
 from tilescope.app.workbench.editor import Editor
-from tilescope.app.workbench.sidebar import OPERATIONS, SHAPE, STORAGE, WORKLOAD, Sidebar
+from tilescope.app.workbench.sidebar import SHAPE, Sidebar
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.field_text import from_text, to_text
 from tilescope.spec.layers import Layer
@@ -62,10 +62,8 @@ class TuneSidebar(Sidebar):
         self._profile = profile_for(self._experiment, self._search, self._kind)
 
     def blocks(self) -> list[Block | None]:
-        switch = choice("op", "Operation", OPERATIONS, self._op, self._editor.switch_op)
-        problem = [switch, *self._model(), *self._take([*WORKLOAD, *STORAGE[:3]])]
         return [
-            group("Problem", *problem),
+            group("Problem", *self._problem(), *self._take(("page_size", "dtype", "group"))),
             group("Target", self._machine(), *self._profiles()),
             group("Knobs to search", *self._knobs()),
             self._folded("Your current config", Schedule.model_fields),

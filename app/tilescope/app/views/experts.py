@@ -1,10 +1,13 @@
 """Each expert's tokens against the row tile: padding, imbalance and weight traffic."""
 
+from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 import numpy as np
 
 from tilescope.app.blocks import Block, axis, bar, box, card, grid, placeholder, stat, table
+from tilescope.app.controls import STOPS, label_of
 from tilescope.app.scene import Scene
 from tilescope.app.wording import bytes_text, counted, machine_text, share_text, time_text
 from tilescope.layers.experts import draw_routing
@@ -13,18 +16,17 @@ from tilescope.plan.tiling import ceil_div
 from tilescope.run.layer import steps_of
 from tilescope.run.sweep import sweep
 from tilescope.sim import resolve
-from tilescope.spec.errors import InputError
+from tilescope.spec.experiment import Experiment
 from tilescope.spec.experts import ExpertsLayer
+from tilescope.spec.machine import Machine
 from tilescope.spec.problem import Matmul
 
 _MOST_BANDS, _MOST_EXPERTS = 192, 1024
 _KINDS = {1: ("a token", "task"), 2: ("padding", "overhead")}
-_SWEEPS: dict[str, tuple[str, list[Any]]] = {
+_SWEEPS: dict[str, tuple[str, Sequence[Any]]] = {
     "tile_m": ("Row tile", [16, 32, 64, 128, 256]),
     "tokens": ("Tokens", [8, 32, 128, 512, 2048]),
-    "skew": ("Skew", [0.0, 0.25, 0.5, 1.0, 2.0]),
-    "capacity": ("Depth capacity", [0.125, 0.25, 0.5, 0.75, 1.0]),
-    "expert_capacity": ("Expert capacity", [0.5, 1.0, 1.25, 2.0, 4.0]),
+    **{name: (label_of(name), STOPS[name]) for name in ("skew", "expert_capacity", "capacity")},
 }
 
 
@@ -40,11 +42,14 @@ def experts(scene: Scene) -> list[Block | None]:
     )
     if layer.devices > 1:
         caption += f" These are the experts of the busiest of {layer.devices} devices."
-    elif lost := entering * layer.per_token - int(load.rows.sum()):
+    elif lost := _dropped_rows(scene.experiment, load):
         caption += f" Full experts drop {counted(lost, 'row')}."
     if entering < layer.tokens:
         caption += f" {layer.tokens - entering:,} of {layer.tokens:,} tokens skip the block."
-    return [card("Tokens per expert", caption, load_figures(load), load_picture(load)), _sweep_card(scene)]
+    return [
+        card("Tokens per expert", caption, load_figures(load), load_picture(load, 200)),
+        _sweep_card(scene, load),
+    ]
 
 
 def load_figures(load: ExpertLoad) -> Block:
@@ -68,63 +73,73 @@ def load_figures(load: ExpertLoad) -> Block:
 
 
 def load_picture(load: ExpertLoad, height: int = 240) -> Block:
-    """A column for each expert, the busiest first."""
+    """A bar for each expert, the busiest first."""
     thinning = ceil_div(len(load.rows), _MOST_EXPERTS)
     order = np.argsort(-load.rows, kind="stable")[::thinning]
     rows, padded = load.rows[order], load.tiles[order] * load.tile_m
     band = ceil_div(int(padded[0]), _MOST_BANDS)
-    first = np.arange(0, padded[0], band)[:, None]
+    first = np.arange(0, padded[0], band)[::-1, None]
     cells = np.where(first < rows, 1, 2) * (first < padded)
-    borders = np.arange(0, padded[0] + 1, load.tile_m) / band
+    borders = len(first) - np.arange(0, padded[0] + 1, load.tile_m) / band
     return grid(
-        "expert_rows", cells, axis("experts, the busiest first", thinning), axis("row", band),
+        "expert_rows", cells, axis("experts, the busiest first", thinning), axis("tokens", band),
         kinds={0: ("no tile", "empty"), **_KINDS}, height=height,
-        rowLines=borders.astype(np.float32),
+        rowLines=borders.astype(np.float32), upward=True,
     )  # fmt: skip
 
 
-def _sweep_card(scene: Scene) -> Block:
-    desk, experiment = scene.desk, scene.experiment
+def _sweep_card(scene: Scene, present_load: ExpertLoad) -> Block:
+    desk, experiment, title = scene.desk, scene.experiment, "As one setting changes"
     labels = {name: label for name, (label, _) in _SWEEPS.items()}
     field, switch = desk.option("experts_sweep", "Change", labels, style="segments")
-    points = [point for point in sweep(experiment, field, _SWEEPS[field][1]) if point.predicted_us]
-    title = "As one setting changes"
-    if not points:
-        return card(
-            title, "", placeholder("This setting does not apply with the others.", 90), tools=[switch]
-        )
-    loads = [_load_with(scene, **{field: point.value}) for point in points]
-    heaviest, slowest = (
-        max(load.weight_bytes for load in loads),
-        max(point.predicted_us or 0 for point in points),
-    )
+    present = present_load.tile_m if field == "tile_m" else experiment.value_of(field)
+    tried = sorted({*_SWEEPS[field][1], present}, key=lambda value: inf if value is None else value)
+    times = {
+        point.value: point.predicted_us for point in sweep(experiment, field, tried) if point.predicted_us
+    }
+    changed = {value: experiment.change(**{field: value}) for value in times}
+    loads = {value: load for value, each in changed.items() if (load := _load_of(each, scene.machine))}
+    if len(loads) < 2:
+        words = placeholder("No other value of this setting works with the rest.", 90)
+        return card(title, "", words, tools=[switch])
+    heaviest, slowest = max(load.weight_bytes for load in loads.values()), max(times.values())
     rows = [
         [
-            f"{point.value:,g}",
+            "none" if value is None else f"{value:,g}",
             f"{load.busy:,}",
+            f"{int(load.rows.sum()):,}",
+            f"{_dropped_rows(changed[value], load):,}",
             bar(load.padding, "overhead", share_text(load.padding)),
             f"{load.imbalance:.1f}",
             bar(load.weight_bytes / heaviest, "load", bytes_text(load.weight_bytes)),
-            bar((point.predicted_us or 0) / slowest, "simulated", time_text(point.predicted_us)),
+            bar(times[value] / slowest, "simulated", time_text(times[value])),
         ]
-        for point, load in zip(points, loads, strict=True)
+        for value, load in loads.items()
     ]
-    headings = [labels[field], "In use", "Padding", "Imbalance", "Weights loaded"]
-    values = [point.value for point in points]
-    present = experiment.value_of(field)
+    headings = [labels[field], "In use", "Rows", "Dropped", "Padding", "Imbalance", "Weights loaded"]
+    values = list(loads)
     compared = table(
         "experts_sweep_points", [*headings, f"The layer, simulated on {machine_text(scene.machine)}"], rows,
-        align="rrlrll", chosen=values.index(present) if present in values else None,
+        align="rrrrlrll", chosen=values.index(present) if present in values else None,
         on=lambda place: desk.change(**{field: values[int(place)]}),
     )  # fmt: skip
     caption = "The rest stay as they are. Click a row to take it."
-    if field == "tile_m" and scene.machine.kind != "cpu":
+    if field == "tile_m" and scene.parts["gate_up"].schedule.kernel == "library":
         caption += " A tile that is set is priced as your own kernel, not the vendor's."
     return card(title, caption, compared, tools=[switch])
 
 
-def _load_with(scene: Scene, **fields: Any) -> ExpertLoad:
-    step = steps_of(scene.experiment.change(**fields)).get("gate_up")
+def _load_of(experiment: Experiment, machine: Machine) -> ExpertLoad | None:
+    """None if no token enters the block."""
+    step = steps_of(experiment).get("gate_up")
     if step is None or not isinstance(step.problem, Matmul):
-        raise InputError("with so few tokens, none is above the threshold")
-    return expert_load(step.problem, resolve(step.problem, step.schedule, scene.machine).tile_m or 1)
+        return None
+    return expert_load(step.problem, resolve(step.problem, step.schedule, machine).tile_m or 1)
+
+
+def _dropped_rows(experiment: Experiment, load: ExpertLoad) -> int:
+    """By experts that are full."""
+    layer = experiment.problem
+    if not isinstance(layer, ExpertsLayer) or layer.expert_capacity is None:
+        return 0
+    return draw_routing(layer, experiment.seed).chosen.size - int(load.rows.sum())

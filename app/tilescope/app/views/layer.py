@@ -25,7 +25,7 @@ def layer(scene: Scene) -> list[Block | None]:
         return (times[kind][place] or 0) / max(time or 1e-9 for time in times[kind])
 
     def open_part(place: Any) -> None:
-        desk.options |= {"part": parts[int(place)].name, "view": "overview"}
+        desk.options |= {"part": parts[int(place)].name, "view": "tiles"}
 
     nodes: list[dict[str, Any]] = [
         _node(part, done.get(part.name)) | {"time": time_text(times[clock][at]), "share": share(clock, at)}

@@ -127,6 +127,7 @@ def _apply(part: Part, best: Change) -> None:
     as_promised = math.isclose(time, best.predicted_us, rel_tol=WORTH_SAYING / 2)
     fields = alone if as_promised else best.schedule.model_dump(exclude_none=True)
     op, kind = part.problem.op, part.machine.kind
+    part.desk.options["part"] = part.name  # so that the controls show what changed
     part.change_schedule(
         **{name: value for name, value in fields.items() if Schedule.applies(name, op, kind)}
     )

@@ -1,5 +1,6 @@
 """The simulated pipes, the kernel's measured threads, and where the time goes."""
 
+from dataclasses import replace
 from typing import Any
 
 from tilescope.app.blocks import Block, bar, button, card, cell, columns, placeholder, table, text
@@ -11,7 +12,7 @@ from tilescope.app.wording import machine_text, sentence, share_text, time_text
 from tilescope.plan.attention import AttentionPlan
 from tilescope.plan.tile_map import find_task, locate, place_of_task
 from tilescope.run.result import Result
-from tilescope.sim import Simulation
+from tilescope.sim import Simulation, Timeline
 from tilescope.sim.breakdown import PARTS
 from tilescope.sim.idle import idle_reasons
 from tilescope.sim.timeline import MAX_SLICES
@@ -19,9 +20,8 @@ from tilescope.sim.timeline import MAX_SLICES
 
 def timeline(scene: Scene) -> list[Block | None]:
     part = scene.part
-    explained = (
-        columns(_parts_card(part.simulation), _pipes_card(part.simulation)) if part.simulation else None
-    )
+    own = part.simulation
+    explained = columns(_parts_card(own), _pipes_card(own, _slices_of(part, own))) if own else None
     whole = simulated_card(scene, 330, detailed=True)
     return [whole, part_picker(scene), _measured_card(part), explained]
 
@@ -125,9 +125,17 @@ def _parts_card(simulation: Simulation) -> Block:
     )
 
 
-def _pipes_card(simulation: Simulation) -> Block:
+def _slices_of(part: Part, own: Simulation) -> Timeline:
+    """Its share of the timeline that is drawn anyway."""
+    if (whole := part.scene.simulation) is None:
+        return own.timeline
+    drawn = whole.timeline
+    return replace(drawn, slices=drawn.slices[drawn.operation == list(part.scene.parts).index(part.name)])
+
+
+def _pipes_card(simulation: Simulation, drawn: Timeline) -> Block:
     reasons: dict[str, str] = {}
-    for pipe, reason, _ in idle_reasons(simulation.timeline):
+    for pipe, reason, _ in idle_reasons(drawn):
         reasons.setdefault(pipe, reason)
     rows = [
         [pipe, bar(share, "simulated", share_text(share)), cell(reasons.get(pipe, ""), "muted", wrap=True)]

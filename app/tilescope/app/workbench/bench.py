@@ -1,29 +1,16 @@
 """Puts the Workbench together: which views there are, and what each of its four panels draws."""
 
-from collections.abc import Callable
 from functools import partial
 
-from tilescope.app.blocks import Block, box, button, choice, columns, text, upload
-from tilescope.app.handover import open_address
+from tilescope.app.blocks import Block, box, button, choice, text, upload
+from tilescope.app.handover import open_address, tune_link
 from tilescope.app.jobs import Job, shared_workers
 from tilescope.app.live import LivePage
 from tilescope.app.measuring import await_cpu
-from tilescope.app.scene import Desk, Part, Scene
-from tilescope.app.views.accuracy import accuracy
-from tilescope.app.views.cache_modes import cache_modes_view
+from tilescope.app.scene import Desk, Scene
+from tilescope.app.views.catalogue import View, views_of
 from tilescope.app.views.comparison import comparison, comparison_sentence
-from tilescope.app.views.correctness import correctness, error_card
-from tilescope.app.views.devices import devices
-from tilescope.app.views.experts import experts
-from tilescope.app.views.layer import layer
-from tilescope.app.views.loops import loops_card
-from tilescope.app.views.memory import memory
-from tilescope.app.views.picker import part_picker
-from tilescope.app.views.roofline import roofline
-from tilescope.app.views.stepper import stepper_card
 from tilescope.app.views.summary import summary
-from tilescope.app.views.tiles import tiles_card
-from tilescope.app.views.timeline import simulated_card, timeline
 from tilescope.app.workbench.editor import Editor
 from tilescope.app.workbench.examples import EXAMPLES, example
 from tilescope.app.workbench.sidebar import Sidebar
@@ -31,43 +18,8 @@ from tilescope.plan.tile_map import Place
 from tilescope.run.execution import Execution, execute
 from tilescope.run.hub import hub_model
 from tilescope.run.result import simulate_experiment
-from tilescope.sim import get_machine
-from tilescope.sim.links import on_links
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment_files import MAX_EXPERIMENT_BYTES, to_link
-
-View = Callable[[Scene], list[Block | None]]
-
-
-def overview(scene: Scene) -> list[Block | None]:
-    part, height = scene.part, 170 if scene.is_layer else 218
-    maps = columns(tiles_card(part, height), error_card(part, "kernel", height), widths=[4, 3])
-    return [part_picker(scene), maps, simulated_card(scene, 226, alone=True)]
-
-
-def _of_part(draw: Callable[[Part], list[Block | None]]) -> View:
-    return lambda scene: [part_picker(scene), *draw(scene.part)]
-
-
-def _stepper(scene: Scene) -> list[Block | None]:
-    part = scene.parts["attention"]
-    return [stepper_card(part), tiles_card(part, 150)]
-
-
-_VIEWS: dict[str, tuple[str, View]] = {
-    "experts": ("Experts", experts),
-    "devices": ("Devices", devices),
-    "layer": ("Layer", layer),
-    "overview": ("Tiles", overview),
-    "correctness": ("Correctness", _of_part(correctness)),
-    "memory": ("Memory", _of_part(memory)),
-    "modes": ("Cache modes", cache_modes_view),
-    "loops": ("Loop nest", _of_part(lambda part: [loops_card(part), tiles_card(part, 190)])),
-    "stepper": ("Stepper", _stepper),
-    "timeline": ("Timeline", timeline),
-    "roofline": ("Roofline, sweep", roofline),
-    "accuracy": ("Simulator error", accuracy),
-}
 
 
 class Workbench(LivePage):
@@ -106,15 +58,7 @@ class Workbench(LivePage):
         self.editor.close()
 
     def _views(self) -> tuple[View, Block]:
-        views = dict(_VIEWS)
-        if self.scene.experiment.problem.op != "experts":
-            del views["experts"]
-        if not any(on_links(part.problem) for part in self.scene.parts.values()):
-            del views["devices"]
-        if not self.scene.is_layer:
-            del views["layer"]
-        if "attention" not in self.scene.parts:
-            del views["modes"], views["stepper"]
+        views = views_of(self.scene)
         if self._pinned:
             views["compare"] = "Compare", partial(comparison, self._pinned, self._pinned_run)
         key, tabs = self.desk.option(
@@ -146,10 +90,7 @@ class Workbench(LivePage):
         return [box("stack", *view(self.scene), key=f"view_{tabs.fields['value']}", opensView=True)]
 
     def _draw_controls(self) -> list[Block | None]:
-        scene = self.scene
-        if self._measuring:  # the controls show no time, so nominal rates will do
-            scene = Scene(scene.experiment, self.desk)
-            scene.machine = get_machine("cpu", scene.experiment.threads, measure=False)
+        scene = Scene(self.editor.experiment, self.desk, nominal=True) if self._measuring else self.scene
         return Sidebar(self.editor, scene, self._fetch_model).blocks()
 
     def _draw_toolbar(self) -> list[Block | None]:
@@ -161,6 +102,7 @@ class Workbench(LivePage):
             self.progress_block(),
             choice("example", "", examples, "", self._open_example, hint="Start from an example"),
             None if self._measuring else pin,
+            None if editor.experiment.tensors else tune_link("tune", editor.experiment),
             upload(
                 "open",
                 "Open…",
@@ -196,6 +138,7 @@ class Workbench(LivePage):
 
 
 def warm_up() -> None:
-    """Measures this CPU if it never was, and starts a worker on the opening experiment."""
+    """Does what the first visitor would wait for: this CPU's measurement, a worker's start, the presets."""
     simulate_experiment(example())
     shared_workers().start(Job(lambda worker: worker.submit(execute, example())))
+    Editor().models()

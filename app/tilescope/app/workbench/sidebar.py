@@ -20,60 +20,28 @@ from tilescope.spec.models.sources import MAX_CONFIG_BYTES
 from tilescope.spec.problem import RowOp, Transfer
 from tilescope.spec.schedule import AttentionOrder, MatmulOrder, Schedule
 
-OPERATIONS = {
+_OPERATIONS = {
     "attention": "Attention",
     "matmul": "Matmul",
+    "row": "Row operation",
+    "transfer": "Transfer",
     "mla": "MLA layer",
     "experts": "Experts",
     "devices": "Devices",
 }
-WORKLOAD = (
-    "batch",
-    "kv_len",
-    "q_len",
-    "m",
-    "n",
-    "k",
-    "kind",
-    "rows",
-    "width",
-    "scheme",
-    "tokens",
-    "experts",
-    "per_token",
-    "skew",
-    "capacity",
-    "collective",
-    "devices",
-    "chunks",
-    "gatherers",
+_WORKLOAD = (
+    *("batch", "kv_len", "q_len", "m", "n", "k", "kind", "rows", "width"),
+    *("scheme", "tokens", "experts", "per_token", "skew", "expert_capacity", "capacity"),
+    *("collective", "devices", "chunks", "gatherers"),
 )
-STORAGE = (
-    "page_size",
-    "dtype",
-    "group",
-    "cache",
-    "layout",
-    "scaling",
-    "offset",
-    "rope_dtype",
-    "link_dtype",
-    "algorithm",
+_STORAGE = (
+    *("page_size", "dtype", "group", "cache", "layout", "scaling", "offset", "rope_dtype"),
+    *("link_dtype", "algorithm"),
 )
 _LAYER_STORAGE = ("page_size", "cache_dtype", "cache", "layout", "scaling", "offset", "rope_apart")
 _TILES = (
-    "tile_q",
-    "tile_kv",
-    "split_kv",
-    "tile_m",
-    "tile_n",
-    "tile_k",
-    "split_k",
-    "c1",
-    "v1",
-    "c2",
-    "v2",
-    "l0",
+    *("kernel", "tile_q", "tile_kv", "split_kv", "tile_m", "tile_n", "tile_k", "split_k"),
+    *("c1", "v1", "c2", "v2", "l0"),
 )
 SHAPE = (
     *("heads", "kv_heads", "head_dim", "v_dim", "latent_dim"),
@@ -93,8 +61,7 @@ class Sidebar:
         self._left = [name for name in self._fields if self._applies(name)]
 
     def blocks(self) -> list[Block | None]:
-        editor, op, part = self._editor, self._op, self._part
-        switch = choice("op", "Operation", OPERATIONS, op, editor.switch_op)
+        op, part = self._op, self._part
         tiles_set = [
             name for name in self._left if name in Schedule.model_fields and self._value(name) is not None
         ]
@@ -104,16 +71,17 @@ class Sidebar:
         )
         picker = part_choice(self._scene, "Tiles of") if self._scene.is_layer else None
         return [
-            group("Problem", switch, *self._model(), *self._take(WORKLOAD)),
+            group("Problem", *self._problem()),
             group(
                 "KV cache" if "kv_len" in self._fields else "Formats",
-                *self._take(_LAYER_STORAGE if op == "mla" else STORAGE),
+                *self._take(_LAYER_STORAGE if op == "mla" else _STORAGE),
             ),
             group(
                 "Machine and tiles",
                 self._machine(),
                 picker,
                 *self._take(_TILES),
+                self._kernel_note(),
                 reset if tiles_set else None,
             ),
             self._folded("More of the schedule", Schedule.model_fields),
@@ -125,6 +93,20 @@ class Sidebar:
             self._folded("Data and threads", _DATA),
             group("Your own files", *self._files(), folded=True),
         ]
+
+    def _problem(self) -> list[Block | None]:
+        """A matmul's batch is of whole products. Beside its tokens it would mislead, so it is an option."""
+        switch = choice("op", "Operation", _OPERATIONS, self._op, self._editor.switch_op)
+        sizes = [name for name in _WORKLOAD if (name, self._op) != ("batch", "matmul")]
+        return [switch, *self._model(), *self._take(sizes)]
+
+    def _kernel_note(self) -> Block | None:
+        """Says why the simulated time jumps when the first tile is set."""
+        if not self._applies("kernel") or self._value("kernel") or self._part.schedule.kernel != "custom":
+            return None
+        return text(
+            "These tiles are priced as your own kernel, not the vendor's library.", "muted", "own_kernel"
+        )
 
     def _applies(self, name: str) -> bool:
         problem, kind = self._experiment.problem, self._scene.machine.kind
@@ -153,7 +135,7 @@ class Sidebar:
 
     def _folded(self, title: str, names: Iterable[str]) -> Block | None:
         controls = self._take(names)
-        keys = [control.key for control in controls if control.key not in SHAPE]
+        keys = [control.key for control in controls if control.key not in (*SHAPE, "scale")]  # a model's
         count = sum(self._value(name) != self._fields[name].default for name in keys)
         return group(title, *controls, folded=True, note=f"{count} set" * (count > 0)) if controls else None
 
