@@ -60,8 +60,14 @@ def test_replay_refuses_what_cannot_fit_and_finishes_the_rest(command):
 def test_replay_saves_a_step_and_sweeps(command):
     assert "prefill, full attention" in command("replay trace.csv --step 0 --save step.toml")
     assert ts.load_experiment("step.toml").block_table == ((0, 1, 2),)
-    assert command("replay trace.csv --sweep --json")["best"]["meets"]
-    assert "No setting meets" in command("replay trace.csv --sweep --tpot-ms 0.1", 1)
+    line = "replay trace.csv --sweep --sweep-requests 12 --max-seqs 2 --page-size 32"
+    found = command(f"{line} --json")
+    assert found["best"]["meets"] and {point["max_seqs"] for point in found["points"]} == {2}
+    assert "--page-size 32 --cache-dtype bf16 --max-seqs 2 --replicas 1" in command(line)
+    assert "None meets the target" in command(f"{line} --tpot-ms 0.1", 1)
+    assert "past max_error" in command(f"{line} --cache-dtype int4", 1)
+    assert "Every request is refused" in command(f"{line} --max-context 2", 1)
+    assert command("replay trace.csv --start 0.2 --duration 0.5 --json")["prompt_tokens"] == 900
     assert [row["requests"] for row in command("replay router --requests 8 --json")["classes"]] == [2] * 4
 
 
@@ -71,6 +77,9 @@ def test_replay_saves_a_step_and_sweeps(command):
         ("replay missing.csv", "cannot read missing.csv"),
         ("replay trace.csv --pages 0", "pages is 0"),
         ("replay trace.csv --rate 3", "--rate needs a generated workload"),
+        ("replay chat --duration 3", "--duration needs a trace file"),
+        ("replay trace.csv --start 9", "it lasts 1.0 s"),
+        ("replay trace.csv --sweep --replicas 2", "a sweep finds it"),
         ("replay trace.csv --machine h10", "h100"),
         ("replay trace.csv --step 99", "no step 99"),
         ("replay chat --batching static --draft-tokens 2", "needs continuous batching"),
@@ -115,7 +124,7 @@ def test_without_the_extra_the_way_to_get_it_is_given(command, tiny, monkeypatch
 
 
 @pytest.mark.parametrize(
-    "link", ["", "&workload=router&repeats=0.3&result_ttl=9", "&batching=static", "&pages=1"]
+    "link", ["", "&workload=router&repeats=0.3&result_ttl=9", "&batching=static&replicas=2", "&pages=1"]
 )
 def test_every_view_draws(link):
     visit = serve(f"v=1&requests=30{link}")
@@ -146,12 +155,19 @@ def test_a_visitor_s_trace_is_replayed_swept_and_judged():
     assert visit.find("finished")["value"] == "3 of 3"
     visit.use("page_size", "-4")
     assert "page_size" in visit.words("message")
+    visit.use("start", "0.2")
+    assert visit.find("finished")["value"] == "2 of 2"
     visit.use("view", "sweep")
+    visit.use("sweep_requests", "8")
+    visit.use("pages", "500")
     visit.use("sweep")
-    row = visit.find("sweep_points")["rows"][-1]
-    visit.use("sweep_points", len(visit.find("sweep_points")["rows"]) - 1)
-    assert [visit.find(key)["value"] for key in ("page_size", "cache_dtype", "max_seqs")] == row[:3]
-    assert visit.find("sweep_points")["rows"][-1] == row
+    rows = visit.find("sweep_points")["rows"]
+    visit.use("sweep_points", len(rows) - 1)
+    assert [visit.find(key)["value"] for key in ("cache_dtype", "page_size", "max_seqs")] == rows[-1][:3]
+    assert int(visit.find("pages")["value"]) != 500
+    visit.use("adopt")
+    assert visit.find("cache_dtype")["value"] == "bf16" != rows[-1][0]
+    assert visit.find("sweep_points")["rows"] == rows
 
 
 def test_a_real_model_on_the_page(tiny, monkeypatch, tmp_path):

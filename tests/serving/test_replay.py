@@ -11,10 +11,8 @@ from tilescope.serving.replay import replay, set_up
 from tilescope.serving.report import api_cost, summarise
 from tilescope.serving.request import make_scenario, make_trace
 from tilescope.serving.scheduler import Scheduler
-from tilescope.serving.settings import Target
 from tilescope.serving.speculation import speedups
 from tilescope.serving.step import ServedModel
-from tilescope.serving.sweep import sweep_serving
 from tilescope.serving.workload import Workload, generate_trace
 from tilescope.spec.models import MODEL_PRESETS, load_model
 from vllm_run import vllm_run
@@ -182,15 +180,3 @@ def test_costs():
         inputs, outputs, found["cost_per_million_input"], found["cost_per_million_output"]
     ) == pytest.approx(bill)
     assert found["api_cost_per_day"] == pytest.approx(api_cost(inputs, outputs, 3, 15) * 5000 / 60)
-
-
-def test_the_sweep_finds_the_cheapest_setting_that_meets_the_target():
-    target = Target(ttft_ms=150, tpot_ms=20, sweep_requests=300)
-    points = sweep_serving(CHAT, LLAMA, target, [16], ["bf16"], [1, 64])
-    assert [(point.max_seqs, point.meets) for point in points] == [(64, True), (1, True)]
-    assert points[0].cost_per_million_tokens < points[1].cost_per_million_tokens / 3
-    longer = CHAT.repeated(target.sweep_requests)
-    at, past = (figures(longer, max_seqs=64, load=points[0].load * factor) for factor in (1, 1.1))
-    assert at["ttft_ms_p90"] <= 150 and at["tpot_ms_p90"] <= 20
-    assert past["ttft_ms_p90"] > 150 or past["tpot_ms_p90"] > 20
-    assert not sweep_serving(CHAT, LLAMA, Target(tpot_ms=1), [16], ["bf16"], [64])[0].meets

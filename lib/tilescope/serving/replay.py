@@ -33,6 +33,12 @@ class Replayed:
         """From the first arrival to the last token."""
         return float(np.fmax.reduce(self.outcomes.finish, initial=0.0))
 
+    @property
+    def devices_paid(self) -> int:
+        """Every replica of every model that got a request, busy or not."""
+        serving = self.scenario.serving
+        return len({device.model for device in self.devices}) * serving.replicas * serving.tensor_parallel
+
 
 def replay(trace: Trace, scenario: Scenario, progress: Progress = quiet) -> Replayed:
     """Serves the whole trace. `summarise` turns the result into figures."""

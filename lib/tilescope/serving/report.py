@@ -61,7 +61,7 @@ def summarise(replayed: Replayed) -> dict[str, Any]:
 
 
 def costs(replayed: Replayed, seconds: float) -> dict[str, float | None]:
-    """The bill, if every replica of every model that got a request is paid for this long, busy or not."""
+    """The bill, if the devices are paid for this long."""
     prices, outcomes, devices = replayed.scenario.prices, replayed.outcomes, replayed.devices
     finished = ~np.isnan(outcomes.finish)
     samples = np.array([found.samples for found in (*replayed.scenario.classes, STANDARD)])[outcomes.classes]
@@ -70,8 +70,7 @@ def costs(replayed: Replayed, seconds: float) -> dict[str, float | None]:
     serving, busy_by_model = replayed.scenario.serving, defaultdict[Model, float](float)
     for device in devices:
         busy_by_model[device.model] += device.busy_seconds
-    hour = prices.device_hour * serving.tensor_parallel
-    bill = len(busy_by_model) * serving.replicas * seconds * hour / _HOUR
+    bill = replayed.devices_paid * prices.device_hour * seconds / _HOUR
     api_bill = api_cost(inputs, outputs, prices.api_input, prices.api_output)
     busy = sum(busy_by_model.values())
     for_prompts = bill * sum(device.prompt_seconds for device in devices) / (busy or 1)
@@ -85,7 +84,7 @@ def costs(replayed: Replayed, seconds: float) -> dict[str, float | None]:
         "api_cost_per_million_tokens": _ratio(_MILLION * api_bill, inputs + outputs),
         "cost_per_day": _ratio(bill, days),
         "api_cost_per_day": _ratio(api_bill, days),
-        "rent_per_day": float(rented * 24 * hour),
+        "rent_per_day": float(rented * serving.tensor_parallel * 24 * prices.device_hour),
     }
 
 

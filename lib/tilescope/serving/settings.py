@@ -82,11 +82,12 @@ class Prices(Value):
 
 
 class Target(Value):
-    """The latencies that a sweep's settings must keep to."""
+    """The latencies and the accuracy that a sweep's settings must keep to."""
 
     ttft_ms: float = knob(1000.0, "Target time to the first token", unit="ms", gt=0)
     tpot_ms: float = knob(50.0, "Target time per output token", unit="ms", gt=0)
     percentile: float = knob(90.0, "Share of requests that must meet each target", unit="%", gt=0, le=100)
+    max_error: float = knob(5.0, "Most that the cache's format may change attention's output", unit="%", ge=0)
     sweep_requests: int = knob(
         1000, "A sweep replays this many requests, where the trace is busiest", ge=2, le=1 << 20
     )

@@ -1,55 +1,74 @@
-"""Finds the page size, cache format and batch limit that meet a latency target at least cost.
+"""Finds the page size, cache format and batch limit that carry a trace within a target, on fewest devices.
 
-A device costs the same busy or idle, so the cheapest setting is the one that carries most traffic within the
-target. Each setting replays the trace's busiest stretch on one replica, faster and slower, to find that load.
+Each setting replays the trace's busiest stretch on one replica, faster and slower, to find the highest load
+that meets the target. That gives the replicas that it needs. The best is then replayed as it would be run.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 
-from tilescope.run.execution import execute
 from tilescope.run.progress import Progress, quiet
-from tilescope.serving.replay import Replayed, replay
+from tilescope.serving.cache_error import attention_error
+from tilescope.serving.replay import replay
 from tilescope.serving.report import costs
 from tilescope.serving.scenario import Scenario
-from tilescope.serving.settings import MAX_PAGES, Target
+from tilescope.serving.settings import MAX_PAGES, MAX_REPLICAS, Target
 from tilescope.serving.trace import MAX_SECONDS, Trace
 from tilescope.spec.errors import InputError
-from tilescope.spec.experiment import Experiment
-from tilescope.spec.formats import FormatName
-from tilescope.spec.models import Model
+from tilescope.spec.formats import FORMATS, FormatName
 
 PAGE_SIZES = (16, 64, 256)
-CACHE_FORMATS: tuple[FormatName, ...] = ("bf16", "int8", "fp8", "int4")
+CACHE_DTYPES: tuple[FormatName, ...] = ("bf16", "int8", "fp8", "int4")
 BATCH_LIMITS = (16, 64, 256)
 _LEAST_LOAD, _MOST_LOAD = 1e-4, 1e6
 _PRECISION = 1.02  # of the load that is found
+_TIE = _PRECISION**1.5  # loads closer than this are not told apart
 _MOST_BACKLOG = 0.03  # a server keeps up if its queue drains within this share of the arrivals' span
-_ERROR_KEYS = 1024
+_LONGER = 10  # the best setting is replayed on this many times the requests
+_MORE_REPLICAS = (1, 1.1, 1.3, 2)  # and, while it misses the target there, with these times the replicas
 
 
 @dataclass(frozen=True)
 class SweepPoint:
-    """One setting on one replica, at its highest load; or at the lowest tried, if none meets the target."""
+    """One setting, and its simulated figures in one replay."""
 
     page_size: int
     cache_dtype: FormatName
     max_seqs: int
     pages: int | None  # None: as many as fit
-    meets: bool
-    load: float  # times the rate of the trace's busiest stretch
+    replicas: int  # that the trace needs
+    devices: int  # in all those replicas
+    meets: bool  # the latency targets, with a queue that does not grow
+    load: float  # times the trace's rate
     requests_per_s: float
-    replicas: int  # that carry that stretch, at the scenario's own load
     ttft_ms: float  # at the target's percentile
     tpot_ms: float
     refused: int
-    peak_cache_bytes: int  # on one device
-    attention_error: float  # see `attention_error`
+    weight_bytes: int  # like the next two, on one device
+    cache_bytes: int
+    peak_cache_bytes: int
+    attention_error: float
     cost_per_million_tokens: float | None
+
+
+@dataclass(frozen=True)
+class Swept:
+    """What a sweep found."""
+
+    target: Target
+    peak_requests_per_s: float  # of the busiest stretch, at the scenario's own load
+    best: SweepPoint | None  # on all its replicas, at the scenario's own load; None if nothing qualifies
+    best_requests: int  # that it was replayed on
+    points: list[SweepPoint]  # each setting on one replica at its highest load, the best first
+
+    def best_of_each_format(self) -> list[SweepPoint]:
+        """The choice between cost and accuracy, from the most exact format down."""
+        best = {point.cache_dtype: point for point in reversed(self.points) if point.meets}
+        return sorted(best.values(), key=lambda point: point.attention_error)
 
 
 def sweep_serving(
@@ -57,49 +76,47 @@ def sweep_serving(
     scenario: Scenario,
     target: Target | None = None,
     page_sizes: Sequence[int] = PAGE_SIZES,
-    cache_dtypes: Sequence[FormatName] = CACHE_FORMATS,
+    cache_dtypes: Sequence[FormatName] = CACHE_DTYPES,
     batch_limits: Sequence[int] = BATCH_LIMITS,
     progress: Progress = quiet,
-) -> list[SweepPoint]:
-    """Every combination, the best first: those that meet the target, by refusals and then by cost."""
+) -> Swept:
+    """Tries each format with each batch limit, and then the other page sizes with each format's best."""
+    if not (page_sizes and cache_dtypes and batch_limits):
+        raise InputError("give at least one each of page_sizes, cache_dtypes and batch_limits")
     target = target or Target()
-    stretch = trace.busiest(target.sweep_requests)
+    stretch, longer = (_stretch(trace, times * target.sweep_requests, target) for times in (1, _LONGER))
+    work = len(cache_dtypes) * (len(batch_limits) + len(page_sizes) - 1) + _LONGER / 3  # in searches
+    points: list[SweepPoint] = []
+
+    def staged(stage: str) -> Progress:
+        return lambda *_: progress(stage, len(points) / work)
+
+    def search(page_size: int, cache_dtype: FormatName, max_seqs: int, near: SweepPoint | None) -> None:
+        changed = _with_cache(scenario, page_size, cache_dtype).change(max_seqs=max_seqs, replicas=1)
+        stage = staged(f"Pages of {page_size}, {cache_dtype}, {max_seqs} sequences")
+        points.append(_highest_load(stretch, changed, target, near, stage))
+
+    for max_seqs, cache_dtype in product(batch_limits, cache_dtypes):
+        search(page_sizes[0], cache_dtype, max_seqs, points[-1] if points else None)
+    for near in {point.cache_dtype: point for point in reversed(_ranked(points, target))}.values():
+        for page_size in page_sizes[1:]:
+            search(page_size, near.cache_dtype, near.max_seqs, near)
+    points, best = _ranked(points, target), None
+    if _qualifies(points[0], target):
+        best = _as_it_would_run(longer, scenario, target, points[0], staged("Replaying the best"))
+    peak_rate = len(stretch) / stretch.seconds * scenario.serving.load
+    return Swept(target, peak_rate, best, len(longer), points)
+
+
+def _stretch(trace: Trace, requests: int, target: Target) -> Trace:
+    """The busiest requests in a row. A short trace is repeated, since it would forgive a growing queue."""
+    stretch = trace.busiest(requests)
     if not stretch.seconds:
         raise InputError(
             f"{len(stretch):,} requests of {trace.name} arrive at one moment, so they have no rate for a "
             "sweep to vary; give exact arrival times, or raise sweep_requests"
         )
-    search = _Search(stretch.repeated(target.sweep_requests), scenario, target)
-    settings = list(product(batch_limits, cache_dtypes, page_sizes))
-    points: list[SweepPoint] = []
-    for max_seqs, cache_dtype, page_size in settings:
-        stage = f"Pages of {page_size}, {cache_dtype}, {max_seqs} sequences"
-        changed = _with_cache(scenario, page_size, cache_dtype).change(max_seqs=max_seqs, replicas=1)
-
-        def report(_: str, share: float, stage: str = stage) -> None:
-            progress(stage, len(points) / len(settings))
-
-        points.append(search.highest_load(changed, points, report))
-    return sorted(points, key=_rank)
-
-
-def best_of_each_format(points: list[SweepPoint]) -> list[SweepPoint]:
-    """Of a sweep's points that meet the target: the choice between cost and accuracy."""
-    best: dict[str, SweepPoint] = {}
-    for point in points:
-        if point.meets:
-            best.setdefault(point.cache_dtype, point)
-    return list(best.values())
-
-
-def attention_error(model: Model, cache_dtype: FormatName) -> float:
-    """The largest change that a format makes to one layer's attention, over its largest output.
-
-    It is measured on the kernels, with the model's heads and Gaussian data.
-    """
-    problem = model.kind().attention(dtype=cache_dtype, batch=1, q_len=1, kv_len=_ERROR_KEYS)
-    verdict = execute(Experiment(problem=problem)).verdict
-    return verdict.storage_error / verdict.output_size
+    return stretch.repeated(target.sweep_requests)
 
 
 def _with_cache(scenario: Scenario, page_size: int, cache_dtype: FormatName) -> Scenario:
@@ -111,61 +128,95 @@ def _with_cache(scenario: Scenario, page_size: int, cache_dtype: FormatName) -> 
     return changed.change(pages=min(max(1, pages), MAX_PAGES))
 
 
-def _rank(point: SweepPoint) -> tuple[bool, int, float, float, int]:
-    """At one price, the more exact format is the better, and then the one that needs less memory."""
-    cost = float(f"{point.cost_per_million_tokens or np.inf:.3g}")
-    return not point.meets, point.refused, cost, point.attention_error, point.peak_cache_bytes
+def _highest_load(
+    trace: Trace, scenario: Scenario, target: Target, near: SweepPoint | None, progress: Progress
+) -> SweepPoint:
+    """Strides from a like setting's load until the target is crossed, and then bisects.
+
+    If no load meets the target, it gives the lowest.
+    """
+    least = max(_LEAST_LOAD, 2 * trace.seconds / MAX_SECONDS)
+    load, stride = near.load if near else 1.0, 2.0
+    if near and near.max_seqs == scenario.serving.max_seqs:
+        same_size = FORMATS[near.cache_dtype].bits == FORMATS[scenario.serving.cache_dtype].bits
+        stride = _PRECISION if same_size else _PRECISION**4
+    met = missed = None
+    while True:
+        point = _replayed(trace, scenario.change(load=load), target, progress)
+        met, missed = (point, missed) if point.meets else (met, point)
+        if met and missed:
+            if missed.load / met.load < _TIE:
+                break
+            load = math.sqrt(met.load * missed.load)
+            continue
+        further = min(load * stride, _MOST_LOAD) if met else max(load / stride, least)
+        if further == load:
+            break
+        load, stride = further, stride**2
+    point = met or point
+    replicas = math.ceil(scenario.serving.load / point.load)
+    return replace(point, replicas=replicas, devices=replicas * point.devices)
 
 
-class _Search:
-    def __init__(self, trace: Trace, scenario: Scenario, target: Target) -> None:
-        self._trace, self._scenario, self._target = trace, scenario, target
-        self._least_load = max(_LEAST_LOAD, 2 * trace.seconds / MAX_SECONDS)
-        self._errors: dict[FormatName, float] = {}
+def _as_it_would_run(
+    trace: Trace, scenario: Scenario, target: Target, point: SweepPoint, progress: Progress
+) -> SweepPoint:
+    chosen = _with_cache(scenario, point.page_size, point.cache_dtype).change(max_seqs=point.max_seqs)
+    tried = []
+    for replicas in sorted({math.ceil(point.replicas * more) for more in _MORE_REPLICAS}):
+        some = min(replicas, MAX_REPLICAS)  # these stand for all, with their share of the load
+        changed = chosen.change(replicas=some, load=scenario.serving.load * some / replicas)
+        found = _replayed(trace, changed, target, progress)
+        whole = {"load": scenario.serving.load, "requests_per_s": found.requests_per_s * replicas / some}
+        tried.append(replace(found, replicas=replicas, devices=found.devices // some * replicas, **whole))
+        if found.meets:
+            return tried[-1]
+    return tried[0]
 
-    def highest_load(self, scenario: Scenario, earlier: list[SweepPoint], progress: Progress) -> SweepPoint:
-        """Strides from the last setting's load until the target is crossed, and then bisects."""
-        load = next((point.load for point in reversed(earlier) if point.meets), 1.0)
-        only_pages_differ = bool(earlier) and earlier[-1].cache_dtype == scenario.serving.cache_dtype
-        stride = _PRECISION if only_pages_differ else _PRECISION**4
-        met = missed = None
-        while True:
-            point = self._judge(replay(self._trace, scenario.change(load=load), progress))
-            met, missed = (point, missed) if point.meets else (met, point)
-            if met and missed:
-                if missed.load / met.load < _PRECISION**1.5:
-                    return met
-                load = math.sqrt(met.load * missed.load)
-                continue
-            further = min(load * stride, _MOST_LOAD) if met else max(load / stride, self._least_load)
-            if further == load:
-                return point
-            load, stride = further, stride**2
 
-    def _judge(self, replayed: Replayed) -> SweepPoint:
-        serving, outcomes, target = replayed.scenario.serving, replayed.outcomes, self._target
-        ttft, tpot = (
-            float(np.percentile(times, target.percentile)) if len(times) else 0.0
-            for times in (outcomes.ttft_ms, outcomes.tpot_ms)
-        )
-        span, refused = float(outcomes.arrival[-1]), int(np.isnan(outcomes.finish).sum())
-        keeps_up = bool(np.fmax.reduce(outcomes.admitted) <= span * (1 + _MOST_BACKLOG))
-        if serving.cache_dtype not in self._errors:
-            self._errors[serving.cache_dtype] = attention_error(self._scenario.model, serving.cache_dtype)
-        return SweepPoint(
-            page_size=serving.page_size,
-            cache_dtype=serving.cache_dtype,
-            max_seqs=serving.max_seqs,
-            pages=serving.pages,
-            meets=keeps_up and ttft <= target.ttft_ms and tpot <= target.tpot_ms,
-            load=serving.load,
-            requests_per_s=len(outcomes.arrival) / span,
-            replicas=math.ceil(self._scenario.serving.load / serving.load),
-            ttft_ms=ttft,
-            tpot_ms=tpot,
-            refused=refused,
-            peak_cache_bytes=max(device.peak_cache_bytes for device in replayed.devices),
-            attention_error=self._errors[serving.cache_dtype],
-            # Traffic goes on after the stretch, so its last answers' time is not billed to it.
-            cost_per_million_tokens=costs(replayed, span)["cost_per_million_tokens"],
-        )
+def _replayed(trace: Trace, scenario: Scenario, target: Target, progress: Progress) -> SweepPoint:
+    replayed = replay(trace, scenario, progress)
+    serving, outcomes = scenario.serving, replayed.outcomes
+    ttft, tpot = (
+        float(np.percentile(times, target.percentile)) if len(times) else 0.0
+        for times in (outcomes.ttft_ms, outcomes.tpot_ms)
+    )
+    span = float(outcomes.arrival[-1])
+    keeps_up = bool(np.fmax.reduce(outcomes.admitted) <= span * (1 + _MOST_BACKLOG))
+    fullest = max(replayed.devices, key=lambda device: device.peak_cache_bytes)
+    return SweepPoint(
+        page_size=serving.page_size,
+        cache_dtype=serving.cache_dtype,
+        max_seqs=serving.max_seqs,
+        pages=serving.pages,
+        replicas=serving.replicas,
+        devices=replayed.devices_paid,
+        meets=keeps_up and ttft <= target.ttft_ms and tpot <= target.tpot_ms,
+        load=serving.load,
+        requests_per_s=len(trace) / span,
+        ttft_ms=ttft,
+        tpot_ms=tpot,
+        refused=int(np.isnan(outcomes.finish).sum()),
+        weight_bytes=fullest.weight_bytes,
+        cache_bytes=fullest.cache_bytes,
+        peak_cache_bytes=fullest.peak_cache_bytes,
+        attention_error=attention_error(scenario.model.kind(), serving.cache_dtype),
+        # Traffic goes on after the stretch, so its last answers' time is not billed to it.
+        cost_per_million_tokens=costs(replayed, span)["cost_per_million_tokens"],
+    )
+
+
+def _qualifies(point: SweepPoint, target: Target) -> bool:
+    return point.meets and 100 * point.attention_error <= target.max_error
+
+
+def _ranked(points: list[SweepPoint], target: Target) -> list[SweepPoint]:
+    """By fewest refusals, fewest replicas, the most exact format, the highest load and the least memory."""
+
+    def rank(point: SweepPoint) -> tuple[float, ...]:
+        highest = max(other.load for other in points if other.cache_dtype == point.cache_dtype)
+        load = highest if point.load * _TIE > highest else point.load
+        shortfalls = not _qualifies(point, target), not point.meets, point.refused
+        return *shortfalls, point.replicas, point.attention_error, -load, point.peak_cache_bytes
+
+    return sorted(points, key=rank)

@@ -22,7 +22,7 @@ from tilescope.serving.sampling import Sampling
 from tilescope.serving.scenario import Scenario
 from tilescope.serving.session import Frame, Generating, Session
 from tilescope.serving.settings import Policy, Prices, Stretch, Target
-from tilescope.serving.sweep import SweepPoint, sweep_serving
+from tilescope.serving.sweep import Swept, sweep_serving
 from tilescope.serving.trace import Trace
 from tilescope.serving.trace_files import read_trace
 from tilescope.serving.workload import Workload
@@ -84,7 +84,7 @@ def one_step(source: TraceSource, scenario: Scenario, progress: Progress = quiet
 
 def sweep_settings(
     source: TraceSource, scenario: Scenario, target: Target, progress: Progress = quiet
-) -> list[SweepPoint]:
+) -> Swept:
     return sweep_serving(source.trace(scenario, progress), scenario, target, progress=progress)
 
 

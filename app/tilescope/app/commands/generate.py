@@ -1,16 +1,13 @@
 """`tilescope generate`: a real model on the kernels, through the same scheduler as a replay."""
 
-import json as json_format
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from cyclopts import Parameter
-
-from tilescope.app.terminal import progress_bar
+from tilescope.app.terminal import Switch, print_json, progress_bar
 from tilescope.app.value_flags import value_flags, value_from
 from tilescope.serving.checkpoint import DEFAULT_CHECKPOINT, open_checkpoint
 from tilescope.serving.classes import load_classes
@@ -21,7 +18,6 @@ from tilescope.serving.session import Frame, Generating, Session
 from tilescope.serving.settings import Policy
 from tilescope.spec.errors import InputError
 
-Switch = Annotated[bool, Parameter(negative=())]
 if TYPE_CHECKING:
     Flags = Any
 else:
@@ -86,28 +82,23 @@ def generate(
             raise InputError(message)
     session = Session(open_checkpoint(model), open_checkpoint(draft_model) if draft_model else None)
     passage, calibration = sample_texts()
-    if save_qkv:
-        save_layer(
-            session.network(how),
-            session.text.encode(prompts[0] if prompts else passage),
-            layer or 0,
-            save_qkv,
-        )
-        print(
-            json_format.dumps({"saved": str(save_qkv)})
-            if json
-            else f"Next: tilescope run --tensors {save_qkv}"
-        )
-        return 0
-    if quality:
-        texts = [session.text.encode(text) for text in (prompts[0] if prompts else passage, calibration)]
+    if save_qkv or quality:
+        tokens = session.text.encode(prompts[0] if prompts else passage)
         with progress_bar() as progress:
-            rows = compare_formats(
-                session.checkpoint, texts[0], texts[1], threads=how.threads, progress=progress
-            )
-        print(
-            json_format.dumps([*map(asdict, rows)], indent=2) if json else _quality_table(rows, len(texts[0]))
-        )
+            if save_qkv:
+                save_layer(session.network(how, progress), tokens, layer or 0, save_qkv)
+                found: object = {"saved": str(save_qkv)}
+                words = f"Next: tilescope run --tensors {save_qkv}"
+            else:
+                other = session.text.encode(calibration)
+                rows = compare_formats(
+                    session.checkpoint, tokens, other, threads=how.threads, progress=progress
+                )
+                found, words = [*map(asdict, rows)], _quality_table(rows, len(tokens))
+        if json:
+            print_json(found)
+        else:
+            print(words)
         return 0
 
     with progress_bar() as progress:
@@ -115,7 +106,7 @@ def generate(
         frames = chain([next(frames)], frames)  # the weights load before the first
     if json:
         *_, last = frames
-        print(json_format.dumps(asdict(last) | {"measured_tokens_per_s": last.tokens_per_s}, indent=2))
+        print_json(asdict(last) | {"measured_tokens_per_s": last.tokens_per_s})
     else:
         last = _draw_live(frames) if sys.stdout.isatty() else _print_in_turn(frames)
         print(_closing(last), file=sys.stderr)

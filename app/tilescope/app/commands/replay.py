@@ -1,31 +1,36 @@
 """`tilescope replay`: a trace through the scheduler, with each step priced by the simulator."""
 
-import json as json_format
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from cyclopts import Parameter
-
-from tilescope.app.terminal import progress_bar
+from tilescope.app.serve import advice
+from tilescope.app.serve.advice import dollars, ms_text
+from tilescope.app.terminal import Switch, labelled, print_json, progress_bar
 from tilescope.app.value_flags import value_flags, value_from
-from tilescope.serving import sweep as sweeps
+from tilescope.app.wording import bytes_text, counted
 from tilescope.serving.opened_step import OpenedStep, open_step
 from tilescope.serving.replay import replay as run_replay
 from tilescope.serving.report import LATENCIES, STATISTICS, summarise
 from tilescope.serving.request import GENERATED, make_scenario, make_trace
-from tilescope.serving.settings import Prices, Serving, Target
+from tilescope.serving.settings import Prices, Serving, Stretch, Target
+from tilescope.serving.sweep import Swept, sweep_serving
 from tilescope.serving.workload import Workload
 from tilescope.sim.explain import format_us
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment_files import save_experiment
 
-Switch = Annotated[bool, Parameter(negative=())]
 if TYPE_CHECKING:
     Flags = Any
 else:
-    _SECTIONS = {"Server": Serving, "Generated workload": Workload, "Cost": Prices, "Sweep": Target}
-    Flags = value_flags("ReplayFlags", _SECTIONS)
+    Flags = value_flags(
+        "ReplayFlags",
+        {"Server": Serving, "Sweep": Target, "Trace file": Stretch, "Workload": Workload, "Cost": Prices},
+    )
+
+_SWEPT = {"page_size": "page_sizes", "cache_dtype": "cache_dtypes", "max_seqs": "batch_limits"}
+_LABEL_WIDTH = 11
+_LISTED = 4  # refusals, and devices
 
 
 def replay(
@@ -42,13 +47,12 @@ def replay(
     json: Switch = False,
     flags: Flags | None = None,
 ) -> int:
-    """Simulate serving a trace of requests.
+    """Simulate serving a trace of requests, or find the settings that serve it best.
 
     Parameters
     ----------
     trace
-        A file in the Azure, Mooncake, BurstGPT or Bailian format, or a table of arrival_s, input_tokens and
-        output_tokens. Or a generated workload: chat, or router for the classes in equal shares.
+        A file (Azure, Mooncake, BurstGPT, Bailian, or arrival_s,input_tokens,output_tokens), chat or router.
     model
         A model preset, a config.json, its folder or a Hub name.
     machine
@@ -58,7 +62,7 @@ def replay(
     draft_model
         The model that drafts, when there are draft tokens.
     sweep
-        Find the page size, cache format and batch limit that meet the target at least cost.
+        Recommend a page size, cache format and batch limit, with their costs. One that is given is kept.
     step
         Show this one step of the main model, counted from 0.
     save
@@ -66,28 +70,35 @@ def replay(
     json
         Print JSON.
     """
-    workload, target = value_from(flags, Workload), value_from(flags, Target)
+    serving, prices = value_from(flags, Serving), value_from(flags, Prices)
+    workload, stretch, target = (
+        value_from(flags, Workload),
+        value_from(flags, Stretch),
+        value_from(flags, Target),
+    )
     for given, needs, applies in (
         (workload.model_fields_set, f"a generated workload ({' or '.join(GENERATED)})", trace in GENERATED),
+        (stretch.model_fields_set, "a trace file", trace not in GENERATED),
         (target.model_fields_set, "--sweep", sweep),
         ({"save"} if save else set(), "--step", step is not None),
         ({"step"} if step is not None else set(), "a single replay, not a sweep", not sweep),
+        ({"replicas"} & serving.model_fields_set, "a single replay, since a sweep finds it", not sweep),
     ):
         if given and not applies:
-            raise InputError(f"--{min(given).replace('_', '-')} needs {needs}; leave it out")
-    settings = dict(value_from(flags, Serving)) | dict(value_from(flags, Prices))
-    scenario = make_scenario(
-        model, machine, classes or ("router" if trace == "router" else None), draft_model, **settings
-    )
-    requests = make_trace(trace, scenario, workload)
+            raise InputError(f"{_flag(min(given))} needs {needs}; leave it out")
+    classes = classes or ("router" if trace == "router" else None)
+    scenario = make_scenario(model, machine, classes, draft_model, **dict(serving), **dict(prices))
     with progress_bar() as progress:
+        requests = make_trace(trace, scenario, workload, progress).between(stretch.start, stretch.duration)
         if sweep:
-            points = sweeps.sweep_serving(requests, scenario, target, progress=progress)
-            found: Any = {
-                "best": asdict(points[0]) if points[0].meets else None,
-                "points": [*map(asdict, points)],
+            kept: Any = {
+                _SWEPT[name]: [value]
+                for name, value in serving
+                if name in _SWEPT.keys() & serving.model_fields_set
             }
-            words = _sweep_report(points, target)
+            swept = sweep_serving(requests, scenario, target, **kept, progress=progress)
+            found: dict[str, Any] = asdict(swept) | {"target": dict(target), "simulated": True}
+            words = _sweep_report(swept, prices)
         elif step is not None:
             opened = open_step(requests, scenario, step, progress=progress)
             found = {name: value for name, value in vars(opened).items() if name != "experiments"}
@@ -96,62 +107,85 @@ def replay(
                 save_experiment(next(iter(opened.experiments.values())), save)
         else:
             found = summarise(run_replay(requests, scenario, progress))
-            words = _report(found)
-    print(json_format.dumps(found, indent=2) if json else "\n".join(words))
-    return int(sweep and not found["best"])
+            words = [labelled(_summary(found), _LABEL_WIDTH), "", *_latency_table(found)]
+    if json:
+        print_json(found)
+    else:
+        print("\n".join(words))
+    return int(sweep and not (swept.best and swept.best.meets))
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _figure(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
-def _time(ms: float | None) -> str:
-    return "-" if ms is None else format_us(1e3 * ms)
-
-
-def _report(found: dict[str, Any]) -> list[str]:
+def _summary(found: dict[str, Any]) -> list[tuple[str, str]]:
     def show(name: str, form: str = ",") -> str:
         return _figure(found[name], form)
 
-    labels = STATISTICS
-    failed = f"; {show('failed_in_trace')} that failed in the trace are left out" * bool(
-        found["failed_in_trace"]
-    )
-    lines = [
-        f"Requests   {show('requests')} ({found['format']}): "
-        f"{show('finished')} finished, {show('refused')} refused{failed}",
-        *(f"Refused    line {refusal['line']}: {refusal['reason']}" for refusal in found["refusals"][:5]),
-        f"Simulated  {show('duration_s', ',.1f')} s on {found['machine']}, in {show('steps')} steps: "
-        f"{show('output_tokens_per_s', ',.0f')} output tokens a second",
-        *(
-            f"Device     {device['model']}: busy {_figure(device['busy'], '.0%')}, mean batch "
-            f"{_figure(device['mean_batch'], '.1f')}, "
-            f"at most {device['peak_pages']:,} of {device['pages']:,} pages"
-            for device in found["devices"]
+    def optional(name: str, words: str) -> str:
+        return words if found[name] else ""
+
+    devices = found["devices"]
+    return [
+        (
+            "Requests",
+            f"{show('requests')} ({found['format']}): {show('finished')} finished, {show('refused')} refused"
+            + optional(
+                "failed_in_trace", f"; {show('failed_in_trace')} failed in the trace and are left out"
+            ),
         ),
-        f"Memory     {show('waste', '.1%')} of held slots were unused; {show('preemptions')} preemptions",
-        f"Prompts    {show('prompt_tokens')} tokens, {show('reusable_prompt_tokens')} reusable, "
-        f"{show('cached_prompt_tokens')} found in the prefix cache; "
-        f"{show('result_hit_rate', '.1%')} of answers came from the result cache",
-        *(
-            [f"Drafts     {show('draft_acceptance', '.0%')} of draft tokens kept"]
-            if found["draft_acceptance"]
-            else []
+        *(("Refused", f"line {one['line']}: {one['reason']}") for one in found["refusals"][:_LISTED]),
+        (
+            "Simulated",
+            f"{show('duration_s', ',.1f')} s on {found['machine']}, in {show('steps')} steps: "
+            f"{show('output_tokens_per_s', ',.0f')} output tokens a second",
         ),
-        f"Cost       ${show('cost_per_million_tokens', ',.3f')} a million tokens at this load, "
-        f"against ${show('api_cost_per_million_tokens', ',.3f')} from the API",
-        *(f"Note       {note}" for note in found["notes"]),
-        "",
-        f"{'Simulated time':30}" + "".join(f"{label:>11}" for label in labels),
+        *(("Device", _device_line(device)) for device in devices[:_LISTED]),
+        ("", f"and {len(devices) - _LISTED} more, which --json lists" * (len(devices) > _LISTED)),
+        (
+            "Pool",
+            f"{show('waste', '.1%')} of held slots unused; {counted(found['preemptions'], 'preemption')}",
+        ),
+        (
+            "Prompts",
+            f"{show('prompt_tokens')} tokens, {show('reusable_prompt_tokens')} reusable, "
+            f"{show('cached_prompt_tokens')} found in the prefix cache",
+        ),
+        (
+            "Answers",
+            optional("result_hit_rate", f"{show('result_hit_rate', '.1%')} came from the result cache"),
+        ),
+        ("Drafts", optional("draft_acceptance", f"{show('draft_acceptance', '.0%')} of draft tokens kept")),
+        (
+            "Cost",
+            f"{dollars(found['cost_per_million_tokens'])} a million tokens at this load, against "
+            f"{dollars(found['api_cost_per_million_tokens'])} from the API",
+        ),
+        *(("Note", note) for note in found["notes"]),
     ]
+
+
+def _device_line(device: dict[str, Any]) -> str:
+    return (
+        f"{device['name']}: busy {_figure(device['busy'], '.0%')}, mean batch "
+        f"{_figure(device['mean_batch'], '.1f')}; weights {bytes_text(device['weight_bytes'])}, cache up to "
+        f"{bytes_text(device['peak_cache_bytes'])} of {bytes_text(device['cache_bytes'])}"
+    )
+
+
+def _latency_table(found: dict[str, Any]) -> list[str]:
+    lines = [f"{'Simulated time':30}" + "".join(f"{label:>11}" for label in STATISTICS)]
     for row in (found, *found["classes"]):
-        lines += (
-            [f"{row['name']}: {row['requests']:,} requests on {row['model']}"] if row is not found else []
-        )
+        if row is not found:
+            lines.append(f"{row['name']}: {row['requests']:,} requests on {row['model']}")
         for name, title in LATENCIES.items():
-            lines.append(
-                f"  {title:28}" + "".join(f"{_time(row[f'{name}_{label}']):>11}" for label in labels)
-            )
+            times = (ms_text(row[f"{name}_{label}"]) for label in STATISTICS)
+            lines.append(f"  {title:28}" + "".join(f"{time:>11}" for time in times))
     return lines
 
 
@@ -167,23 +201,23 @@ def _step_report(opened: OpenedStep) -> list[str]:
     ]
 
 
-def _sweep_report(points: list[sweeps.SweepPoint], target: Target) -> list[str]:
-    layout = "{:>9} {:>6} {:>9} {:>10} {:>12} {:>10} {:>8} {:>12}"
-    goal = f"{target.percentile:g}% within {_time(target.ttft_ms)} to the first token"
-    goal += f" and {_time(target.tpot_ms)} a token"
-    verdict = "The first row is the cheapest." if points[0].meets else "No setting meets it at any load."
-    lines = [f"Target: {goal}. {verdict} Times are simulated.", ""]
-    lines.append(
-        layout.format(
-            "Page size", "Cache", "Sequences", "Load", "First token", "Per token", "Refused", "$ a million"
-        )
-    )
-    for point in points:
-        load, cost = f"{point.load:.3g}x", _figure(point.cost_per_million_tokens, ".4f")
-        figures = load if point.meets else "misses", _time(point.ttft_ms), _time(point.tpot_ms), point.refused
-        lines.append(
-            layout.format(
-                point.page_size, point.cache_dtype, point.max_seqs, *figures, cost if point.meets else "-"
-            )
-        )
-    return lines
+def _sweep_report(swept: Swept, prices: Prices) -> list[str]:
+    lines = advice.advice(swept, prices)
+    if swept.best:
+        settings = advice.settings_of(swept.best).items()
+        lines.append(("Flags", " ".join(f"{_flag(name)} {value}" for name, value in settings if value)))
+    words = [labelled(lines, _LABEL_WIDTH)]
+    if not swept.points[0].meets:
+        return words
+    shown = swept.best_of_each_format()
+    others = [point for point in swept.points if point.cache_dtype == swept.points[0].cache_dtype][1:]
+    words += [
+        "",
+        "The best of each format, then the first-ranked format's other settings.",
+        advice.ROWS_CAPTION,
+        "",
+    ]
+    for cells in (advice.HEADINGS, *map(advice.row, shown), *[()] * bool(others), *map(advice.row, others)):
+        widths = (max(len(heading), 6) for heading in advice.HEADINGS)
+        words.append(" ".join(cell.rjust(width) for cell, width in zip(cells, widths, strict=False)))
+    return words

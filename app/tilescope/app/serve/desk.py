@@ -14,7 +14,7 @@ from tilescope.app.panel import Upload
 from tilescope.serving.classes import load_classes, parse_classes
 from tilescope.serving.request import GENERATED
 from tilescope.serving.scenario import Scenario
-from tilescope.serving.settings import Prices, Serving, Target
+from tilescope.serving.settings import Prices, Serving, Stretch, Target
 from tilescope.serving.work import TraceSource
 from tilescope.serving.workload import Workload
 from tilescope.spec.errors import InputError, suggest
@@ -45,6 +45,7 @@ _LABELS = {
     "ttft_ms": "First token within",
     "tpot_ms": "Each token within",
     "percentile": "For this share",
+    "max_error": "Error at most",
     "sweep_requests": "Requests replayed",
     "requests_per_day": "Requests a day",
     "max_output": "Answer limit",
@@ -124,7 +125,11 @@ class ReplayDesk(Settings):
 
     def __init__(self) -> None:
         super().__init__(
-            Serving(), Workload(prompt_tokens=256, prefix_tokens=768, prefixes=32), Prices(), Target()
+            Serving(),
+            Workload(prompt_tokens=256, prefix_tokens=768, prefixes=32),
+            Stretch(),
+            Prices(),
+            Target(),
         )
         self.picked = {
             "workload": "chat",
@@ -158,7 +163,8 @@ class ReplayDesk(Settings):
     @property
     def source(self) -> TraceSource:
         if self.picked["workload"] == OWN:
-            return TraceSource(name=self._own["workload"][0], source=self._own["workload"][1])
+            name, path = self._own["workload"]
+            return TraceSource(name=name, source=path, stretch=self[Stretch])
         return TraceSource(source=self.picked["workload"], workload=self[Workload])
 
     @property

@@ -89,9 +89,8 @@ def formats(found: list[Quality]) -> list[Block | None]:
 
     note = (
         "KL divergence is the mean distance from the f32 model's prediction at each position. On a short "
-        "text it ranks "
+        "text it ranks formats more surely than perplexity, which noise can even lower. Bits include scales."
     )
-    note += "formats more surely than perplexity, which noise can even lower. Bits include scales."
     return [
         columns(
             card("The cache's format", "With f32 weights.", rows_of("cache")),

@@ -1,27 +1,24 @@
 """What a finished replay shows: its result line, and the views that need no further work."""
 
-from collections.abc import Callable
 from typing import Any
 
-from tilescope.app.blocks import Block, bar, box, card, cell, columns, plot, stat, table, text
+from tilescope.app.blocks import Block, box, card, cell, columns, plot, stat, table, text
+from tilescope.app.serve import advice
+from tilescope.app.serve.advice import dollars
 from tilescope.app.serve.desk import ReplayDesk
 from tilescope.app.serve.figures import latency_figure, throughput_figure
-from tilescope.app.wording import counted, share_text, time_text
+from tilescope.app.wording import bytes_text, counted, micro, share_text
 from tilescope.serving.records import DeviceLog
 from tilescope.serving.report import LATENCIES, STATISTICS
 from tilescope.serving.settings import Prices
-from tilescope.serving.sweep import SweepPoint
 
 Summary = dict[str, Any]
 _DAYS = 365
+_NAMED = 6  # devices in a caption
 
 
 def ms_text(ms: float | None) -> str:
-    return time_text(None if ms is None else 1e3 * ms)
-
-
-def dollars(amount: float | None) -> str:
-    return "–" if amount is None else f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:#.3g}"
+    return micro(advice.ms_text(ms))
 
 
 def _share(share: float | None) -> str:
@@ -29,7 +26,7 @@ def _share(share: float | None) -> str:
 
 
 def result_line(found: Summary) -> Block:
-    refused = found["refused"]
+    refused, fullest = found["refused"], max(found["devices"], key=lambda one: one["peak_cache_bytes"])
     stats = box(
         "stats",
         stat(
@@ -53,6 +50,13 @@ def result_line(found: Summary) -> Block:
             f"{found['output_tokens_per_s'] or 0:,.0f}",
             "output tokens a second",
             key="throughput",
+        ),
+        stat(
+            "Cache held",
+            bytes_text(fullest["peak_cache_bytes"]),
+            f"at most, of {bytes_text(fullest['cache_bytes'])}",
+            key="memory",
+            hint=f"On one device, beside {bytes_text(fullest['weight_bytes'])} of weights",
         ),
         stat(
             "A million tokens",
@@ -114,7 +118,7 @@ def latency(found: Summary, curves: Any, device: DeviceLog, picker: Block | None
             card("Latency", "Each request's times, sorted.", plot("latencies", latency_figure(curves), 250)),
             card(
                 "Throughput",
-                f"Of {device.model.name}.",
+                f"Of {device.name}.",
                 plot("rate", throughput_figure(device), 250),
                 tools=[picker],
             ),
@@ -141,7 +145,7 @@ def cost(found: Summary, desk: ReplayDesk) -> list[Block | None]:
         [f"A day of {prices.requests_per_day:,} such requests", dollars(own), dollars(api)],
         ["A year of such days", dollars(own and _DAYS * own), dollars(api and _DAYS * api)],
     ]
-    busy = ", ".join(f"{device['model']} {_share(device['busy'])}" for device in found["devices"])
+    busy = ", ".join(f"{device['name']} {_share(device['busy'])}" for device in found["devices"][:_NAMED])
     verdict = ""
     if own is not None and api:
         rent = found["rent_per_day"]
@@ -163,59 +167,4 @@ def cost(found: Summary, desk: ReplayDesk) -> list[Block | None]:
             card("Prices", "", controls),
             widths=[2, 1],
         )
-    ]
-
-
-def sweep_table(points: list[SweepPoint], adopt: Callable[[SweepPoint], None]) -> list[Block | None]:
-    dearest = max((point.cost_per_million_tokens or 0 for point in points if point.meets), default=0) or 1
-    rows = [
-        [
-            str(point.page_size),
-            point.cache_dtype,
-            str(point.max_seqs),
-            f"{point.load:.3g}×" if point.meets else cell("misses", "bad"),
-            ms_text(point.ttft_ms),
-            ms_text(point.tpot_ms),
-            f"{point.refused:,}",
-            bar(
-                (point.cost_per_million_tokens or 0) / dearest,
-                "simulated",
-                dollars(point.cost_per_million_tokens),
-            )
-            if point.meets
-            else "–",
-        ]
-        for point in points
-    ]
-    best = points[0]
-    verdict = (
-        f"Cheapest: pages of {best.page_size}, a {best.cache_dtype} cache and at most {best.max_seqs} "
-        "sequences. "
-        f"It meets the target at up to {best.load:.3g} times the trace's rate. Click a row to use it. "
-        "Real model shows what a narrow cache format costs in accuracy."
-    )
-    headings = [
-        "Page size",
-        "Cache",
-        "Batch limit",
-        "Highest load",
-        "First token",
-        "Per token",
-        "Refused",
-        "A million tokens",
-    ]
-    return [
-        text(
-            verdict if best.meets else "No setting meets this target at any load.",
-            "" if best.meets else "bad",
-            "best",
-        ),
-        table(
-            "sweep_points",
-            headings,
-            rows,
-            align="rlrrrrrl",
-            chosen=0 if best.meets else None,
-            on=lambda row: adopt(points[row]),
-        ),
     ]

@@ -6,28 +6,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tilescope.app.blocks import (
-    Block,
-    box,
-    button,
-    card,
-    placeholder,
-    plot,
-    stat,
-    text,
-)
+from tilescope.app.blocks import Block, box, button, card, placeholder, plot, stat, text
 from tilescope.app.controls import index_control
 from tilescope.app.jobs import Job, Jobs
 from tilescope.app.serve import replay_views as views
+from tilescope.app.serve.advice import settings_of
 from tilescope.app.serve.desk import ReplayDesk
 from tilescope.app.serve.figures import pool_figure, speedup_figure
 from tilescope.app.serve.pictures import lanes
 from tilescope.app.serve.sidebar import sidebar
 from tilescope.app.serve.step_view import step_view
-from tilescope.app.wording import counted, sentence
+from tilescope.app.serve.sweep_view import swept_cards, target_card
+from tilescope.app.wording import bytes_text, counted, sentence
 from tilescope.serving import work
-from tilescope.serving.classes import STANDARD
-from tilescope.serving.settings import Serving, Target
+from tilescope.serving.settings import MAX_REPLICAS, Prices, Serving, Target
 from tilescope.serving.speculation import speedups
 from tilescope.serving.sweep import SweepPoint
 
@@ -53,14 +45,15 @@ class Replaying:
         self._further: Job[Any] | None = None  # what the present view needs besides
         self._step: dict[str, Any] = {}  # a number or a time; the busiest moment if neither
         self._first_lane = 0
-        self._swept: tuple[Any, ...] | None = None  # what the visitor last asked to sweep
+        self._swept: tuple[Any, ...] = ()  # what the visitor last asked to sweep
+        self._swept_for: tuple[Any, ...] = ()  # the settings for which it is shown: those, or one of its rows
 
     def ask(self) -> None:
         desk, ask, view = self.desk, self._jobs.ask, self._tabs()[0]
         source, scenario = desk.source, desk.scenario
-        self._overview, self._further = ask(work.overview, source, scenario), None
-        if view == "sweep" and self._swept == self._sweep_arguments():
-            self._further = ask(work.sweep_settings, *self._sweep_arguments())
+        sweeping = view == "sweep" and self._swept_for == self._sweep_arguments()
+        self._further = ask(work.sweep_settings, *self._swept) if sweeping else None  # before a long replay
+        self._overview = ask(work.overview, source, scenario)
         if (found := self._overview.value) and found.devices[place := self._device(found)[0]].steps:
             device = found.devices[place]
             if view == "step":
@@ -123,21 +116,20 @@ class Replaying:
         return self.desk.option("view", "View", _VIEWS, style="tabs")
 
     def _device(self, found: work.Overview) -> tuple[int, Block | None]:
-        names = {str(place): device.model.name for place, device in enumerate(found.devices)}
-        place, picker = self.desk.option("device", "Device", names, style="segments")
+        names = {str(place): device.name for place, device in enumerate(found.devices)}
+        place, picker = self.desk.option("device", "Device", names)
         return int(place), picker if len(names) > 1 else None
 
     def _open_step(self, **which: Any) -> None:
         self._step, self.desk.options["view"] = which, "step"
 
     def _pool_and_lanes(self, found: work.Overview, place: int, picker: Block | None) -> list[Block | None]:
-        outcomes, device, scenario = found.first_requests, found.devices[place], self.desk.scenario
+        outcomes, device = found.first_requests, found.devices[place]
         last = max(0, len(outcomes.arrival) - _LANES)
         first = min(self._first_lane, last)
 
         def open_lane(request: int, time: float) -> None:
-            model = (*scenario.classes, STANDARD)[outcomes.classes[request]].model or scenario.model
-            self.desk.options["device"] = str([one.model for one in found.devices].index(model))
+            self.desk.options["device"] = str(outcomes.device[request])
             if np.isnan(outcomes.admitted[request]):
                 return
             self._open_step(time=min(max(time, outcomes.admitted[request]), outcomes.finish[request] - 1e-9))
@@ -149,10 +141,10 @@ class Replaying:
             "pool", pool_figure(device, scale == "whole"), 200, lambda step: self._open_step(number=int(step))
         )
         caption = (
-            f"{device.settings.pages:,} pages of {device.settings.page_size} tokens. Shared pages have "
-            "several "
+            f"{device.settings.pages:,} pages of {device.settings.page_size} tokens, "
+            f"{bytes_text(device.cache_bytes)} in all. Shared pages have several holders; cached ones have "
+            "none, but a later prompt may find them. Click to open a step."
         )
-        caption += "holders; cached ones have none, but a later prompt may find them. Click to open a step."
         mover = index_control(
             "first_lane", "From request", first, last + 1, partial(setattr, self, "_first_lane")
         )
@@ -193,11 +185,8 @@ class Replaying:
         verdict += f"{row.max():.2f} times the speed of plain decoding."
         caption = (
             f"For {counted(batch, 'sequence')} of {length:,} tokens. Checking a draft is nearly free while "
-            "a step "
-        )
-        caption += (
-            "is bound by loading weights, and stops being so in a large batch. Click a point to use its "
-            "length."
+            "a step is bound by loading weights, and stops being so in a large batch. Click a point to use "
+            "its length."
         )
         figure = plot(
             "speedups",
@@ -217,30 +206,18 @@ class Replaying:
         ]
 
     def _sweep_arguments(self) -> tuple[Any, ...]:
-        """Without the settings that a sweep varies, so that using one of its rows keeps it."""
-        scenario = self.desk.scenario.change(load=1.0, max_seqs=Serving().max_seqs)
-        if not scenario.serving.pages:
-            scenario = scenario.change(page_size=Serving().page_size, cache_dtype=Serving().cache_dtype)
-        return self.desk.source, scenario, self.desk[Target]
+        return self.desk.source, self.desk.scenario, self.desk[Target]
 
     def _sweep(self) -> list[Block | None]:
         def start() -> None:
-            self._swept = self._sweep_arguments()
+            self._swept = self._swept_for = self._sweep_arguments()
             self._jobs.retry()
 
         def adopt(point: SweepPoint) -> None:
-            names = "page_size", "cache_dtype", "max_seqs", "pages", "load"
-            self.desk.change(**{name: getattr(point, name) for name in names})
+            self.desk.change(
+                **settings_of(point) | {"replicas": min(point.replicas, MAX_REPLICAS) if point.meets else 1}
+            )
+            self._swept_for = self._sweep_arguments()
 
-        caption = (
-            "Each page size, cache format and batch limit is replayed at rising load until it misses the "
-            "target. "
-        )
-        caption += "The one that carries most traffic costs least. Times are simulated."
-        target = box(
-            "line",
-            *self.desk.controls(*Target.model_fields),
-            button("sweep", "Sweep", start, style="primary"),
-        )
-        table_blocks = when_done(self._further, partial(views.sweep_table, adopt=adopt))
-        return [card("The cheapest setting that meets a target", caption, target, *table_blocks)]
+        found = when_done(self._further, partial(swept_cards, self.desk[Prices], adopt))
+        return [target_card(self.desk, start), *found]

@@ -11,7 +11,7 @@ from tilescope.spec.models.sources import MAX_CONFIG_BYTES
 
 _FORMATS = "Azure, Mooncake, BurstGPT, Bailian, or a table of arrival_s, input_tokens and output_tokens"
 _FILES = {  # label, endings, limit and hint
-    "workload": ("Open a trace…", ".csv,.tsv,.txt,.jsonl,.json", MAX_TRACE_BYTES, _FORMATS),
+    "workload": ("Open a trace…", ".csv,.tsv,.txt,.jsonl,.json,.parquet", MAX_TRACE_BYTES, _FORMATS),
     "model": ("config.json…", ".json", MAX_CONFIG_BYTES, "A model's config.json"),
     "machine": ("Machine file…", ".toml", MAX_CLASS_BYTES, "A machine's TOML file"),
     "classes": ("Classes…", ".toml", MAX_CLASS_BYTES, "A TOML file of request classes"),
@@ -29,9 +29,9 @@ def sidebar(desk: ReplayDesk, sized: Serving) -> list[Block | None]:
         return box("", upload(f"{what}_file", label, accept, limit, partial(desk.upload, what), hint))
 
     generated, continuous = desk.picked["workload"] != OWN, desk[Serving].batching == "continuous"
-    arrivals = desk.controls(*["requests", "rate"] * generated, "load")
+    arrivals = desk.controls(*(("requests", "rate") if generated else ("start", "duration")), "load")
     memory = desk.controls(
-        "tensor_parallel", "weights", "cache_dtype", "page_size", "pages", pages=sized.pages
+        "tensor_parallel", "replicas", "weights", "cache_dtype", "page_size", "pages", pages=sized.pages
     )
     limits = desk.controls("batching", "max_tokens", "max_seqs", *["prefix_cache"] * continuous, "result_ttl")
     drafts = list(desk.controls("draft_tokens"))
