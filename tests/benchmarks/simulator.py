@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from sim import accuracy, oracle, published
 from tilescope.sim import estimate, get_machine, simulate
-from tilescope.sim.calibration import choice_quality, percentage_error
+from tilescope.sim.calibration import percentage_error
 from tilescope.sim.cpu_timing import time_on_cpu
 from tilescope.spec.problem import Attention, Matmul
 from tilescope.spec.schedule import Schedule
@@ -108,7 +108,8 @@ def this_cpu(threads):
                 predicted += timings.predict(machine).predicted_us.tolist()
                 measured += timings.measured_us.tolist()
         shapes, predicted, measured = map(np.array, (shapes, predicted, measured))
-        choice, error = choice_quality(shapes, predicted, measured), percentage_error(predicted, measured)
+        choice = accuracy.choice_quality(shapes, predicted, measured)
+        error = percentage_error(predicted, measured)
         yield f"This CPU's {op}: predicted-best tile; mean error", "95%; 15%", f"{choice:.1f}%; {error:.1f}%"
 
 

@@ -1,3 +1,4 @@
+import re
 from typing import get_args
 
 import numpy as np
@@ -7,7 +8,7 @@ import tilescope as ts
 from tilescope.plan.links import plan_links
 from tilescope.run.execution import execute
 from tilescope.run.result import simulate_experiment
-from tilescope.sim import get_machine, simulate
+from tilescope.sim import get_machine, simulate, simulate_all
 from tilescope.sim.timeline import LINK_LANE
 from tilescope.spec.devices import Scheme
 from tilescope.spec.links import Collective
@@ -126,6 +127,7 @@ def test_overlap_pays_and_then_loses(scheme):
     whole, some, many = (simulate_experiment(experiment.change(chunks=count)) for count in (1, 4, 64))
     assert whole.hidden_us < 1e-6 and some.predicted_us < 0.9 * whole.predicted_us < 0.9 * many.predicted_us
     assert ts.sweep(experiment, "chunks", [4])[0].predicted_us == pytest.approx(some.predicted_us)
+    assert re.search(r"with 63 more like it, takes \d\d+% of the time", many.explanation)
     drawn = some.timeline
     on_link, ends = drawn.lane == drawn.lanes.index(LINK_LANE), drawn.start_us + drawn.duration_us
     assert (drawn.start_us[on_link][1:] >= ends[on_link][:-1] - 1e-6).all()
@@ -155,6 +157,28 @@ def test_a_long_ring_hides_its_sends():
 def test_a_split_that_cannot_work_is_refused_with_those_that_would(fields, words):
     with pytest.raises(ts.InputError, match=words):
         ts.make_experiment(**SMALL | fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"rows": 8}, "the latency of 14 rounds of messages .* algorithm=direct helps most"),
+        ({"rows": 1 << 17}, "the bandwidth of the links .* int8 on the links helps most"),
+        ({"rows": 8, "algorithm": "direct", "dtype": "int8"}, "2 rounds .* no other algorithm or format"),
+    ],
+)
+def test_a_collective_is_explained_by_its_messages(fields, words):
+    problem = ts.Transfer(collective="all_reduce", devices=8, width=8192, **fields)
+    assert re.search(words, simulate(problem, machine="h100").explanation)
+
+
+def test_a_change_to_one_step_prices_only_that_step():
+    experiment = ts.make_experiment(**SMALL, machine="h100")
+    before, after = (simulate_experiment(experiment.change(**{"attend.tile_kv": keys})) for keys in (16, 32))
+    assert [name for name, step in after.steps.items() if step is not before.steps[name]] == ["attend"]
+    slower = get_machine("h100").replace(link_latency_us=50)
+    listed = {name: step.problem for name, step in before.steps.items()}
+    assert simulate_all(listed, slower).link_us > 4 * simulate_all(listed, "h100").link_us
 
 
 def test_a_machine_with_no_links_says_so():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import tilescope as ts
 from tilescope.app.cli import main
 from tilescope.layers import mla, schedules
-from tilescope.layers.mla_model import mla_fields
+from tilescope.layers.from_model import mla_fields
 from tilescope.layers.original import PRESETS
 from tilescope.layers.step import Source, edges
 from tilescope.run import steps as running

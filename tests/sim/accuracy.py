@@ -1,6 +1,8 @@
 """The model against the public tables of timings, on the shapes that its constants were not fitted to."""
 
-from tilescope.sim.calibration import choice_quality, percentage_error
+import numpy as np
+
+from tilescope.sim.calibration import percentage_error
 from tilescope.sim.timings import read_timings
 
 
@@ -15,6 +17,16 @@ def held_out(folder, pattern):
 def untiled_errors(folder):
     tables = held_out(folder, "*_[!t]*[!0-9]")
     return {name: percentage_error(predicted, timings.measured_us) for name, timings, predicted in tables}
+
+
+def choice_quality(shapes, predicted_us, measured_us, tries=1):
+    """The speed of the best of the `tries` tiles predicted fastest, against each shape's true best, in %."""
+    speeds = []
+    for shape in np.unique(shapes):
+        measured = measured_us[shapes == shape]
+        ranked = np.argsort(predicted_us[shapes == shape], kind="stable")
+        speeds.append(measured.min() / measured[ranked[:tries]].min())
+    return float(100 * np.mean(speeds))
 
 
 def tile_choices(folder):

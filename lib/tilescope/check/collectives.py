@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilescope.check.call import Array
 from tilescope.check.diff import Expected
 from tilescope.check.row_reference import wide
 from tilescope.check.tolerance import UNIT, storage_bound
+from tilescope.kernels.arrays import Array
 from tilescope.spec.formats import FORMATS
 from tilescope.spec.problem import Transfer
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from tilescope.check import reference
-from tilescope.check.call import Array, AttentionCall, MatmulCall
+from tilescope.check.call import AttentionCall, MatmulCall
 from tilescope.check.diff import Expected
 from tilescope.check.storage import cache_excess, offset_sizes, weights_excess
 from tilescope.check.tolerance import UNIT, Rounding, attention_tolerance, dot_tolerance, matmul_tolerance
+from tilescope.kernels.arrays import Array
 from tilescope.plan.tiling import Ints
 from tilescope.spec.problem import Matmul
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilescope.check import reference
-from tilescope.check.call import Array
 from tilescope.check.reference import Floats
 from tilescope.check.row_reference import rms_norm, rope, rounded, wide
+from tilescope.kernels.arrays import Array
 from tilescope.spec.mla import MlaLayer
 
 

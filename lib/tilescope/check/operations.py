@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from tilescope.check import reference, row_reference
-from tilescope.check.call import Array
 from tilescope.check.diff import Expected
 from tilescope.check.expect import row_groups
 from tilescope.check.reference import Floats
 from tilescope.check.row_reference import by_group, quantisation, rounded, wide
 from tilescope.check.storage import cache_excess
 from tilescope.check.tolerance import UNIT, matmul_tolerance
+from tilescope.kernels.arrays import Array
 from tilescope.kernels.cache import KVCache
 from tilescope.kernels.codes import Codes
 from tilescope.plan.tiling import Ints

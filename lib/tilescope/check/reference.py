@@ -107,7 +107,8 @@ def softmax(score: Floats, sinks: ArrayLike | None = None) -> tuple[Floats, Floa
     sink = np.asarray(-np.inf if sinks is None else sinks, np.float64)
     top = np.maximum(score.max(axis=-1, initial=-np.inf), sink)
     top = np.where(top == -np.inf, 0.0, top)
-    weights = np.exp(score - top[..., None])
+    weights = score - top[..., None]
+    np.exp(weights, out=weights)
     total = weights.sum(axis=-1) + np.exp(sink - top)
     weights /= np.where(total == 0, 1.0, total)[..., None]
     with np.errstate(divide="ignore"):
@@ -145,7 +146,7 @@ def matmul(
 
 
 def in_blocks(x: NDArray[Any], w: NDArray[Any], multiply: Callable[[Any, Any], Any] = matmul) -> Floats:
-    """`multiply` of x [M, K] and w [N, K], a block of w's rows at a time, so that w is never widened whole."""
+    """`multiply` of x [M, K] and w [N, K], a block of w's rows at a time: w is never widened whole."""
     step = max(16, _BLOCK // w.shape[1])
     return np.hstack([multiply(x, w[first : first + step]) for first in range(0, len(w), step)])
 

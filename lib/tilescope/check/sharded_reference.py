@@ -8,9 +8,9 @@ from fractions import Fraction
 import numpy as np
 
 from tilescope.check import reference
-from tilescope.check.call import Array
 from tilescope.check.reference import Floats
 from tilescope.check.row_reference import activation, rms_norm, rounded, wide
+from tilescope.kernels.arrays import Array
 from tilescope.spec.devices import ShardedLayer
 from tilescope.spec.experts import ExpertsLayer, Router
 from tilescope.spec.problem import RowOp

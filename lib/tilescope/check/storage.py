@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array
 from tilescope.check.tolerance import storage_bound, storage_excess
+from tilescope.kernels.arrays import Array
 from tilescope.kernels.cache import KVCache
 from tilescope.spec.formats import FORMATS, Format
 from tilescope.spec.layouts import CacheSpec

@@ -10,8 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tilescope.check.call import Array, AttentionCall
+from tilescope.check.call import AttentionCall
 from tilescope.check.tolerance import Rounding
+from tilescope.kernels.arrays import Array
 from tilescope.plan.attention import AttentionPlan
 from tilescope.spec.formats import FORMATS
 
@@ -73,11 +74,8 @@ class Walk:
             progress(index / self.plan.task_count)
             for kv_head in range(task["head"], task["head"] + task["heads"]):
                 rows = self.rows(task, kv_head)
-                state = self.start(rows)
-                for step in self.steps(task, kv_head):
-                    state = State(step.maximum, step.total, step.output)
                 at = rows.token, rows.head
-                out[at], lse[at] = self.merge((out[at], lse[at]), self.finish(state))
+                out[at], lse[at] = self.merge((out[at], lse[at]), self.finish(self.absorb(task, rows)))
         out, lse = self.add_sinks(out, lse)
         return _rounded(out, self.rounding.output), lse
 
@@ -95,6 +93,13 @@ class Walk:
                 scores = self.change_scores(rows, positions, self.dot(query, keys))
                 weights, old, new, state = self.update(state, scores, values)
             yield Step(rows, positions, slots, scores, weights, old, new, *state)
+
+    def absorb(self, task: Any, rows: Rows, tiles: list[tuple[int, int]] | None = None) -> State:
+        """The state after the last of `steps`."""
+        state = self.start(rows)
+        for step in self.steps(task, rows.kv_head, tiles):
+            state = State(step.maximum, step.total, step.output)
+        return state
 
     # Finding the data.
 

@@ -1,9 +1,28 @@
-"""The fields that a model's config.json decides, of a block of experts and of a sharded layer."""
+"""The fields that a model's config.json decides, of each kind of layer."""
 
 from typing import Any
 
 from tilescope.spec.errors import InputError
 from tilescope.spec.models import Model
+
+
+def mla_fields(model: Model) -> dict[str, Any]:
+    """The fields of an MlaLayer that a model decides. Its scale has YaRN's factor in it."""
+    kind = next((kind for kind in model.kinds if kind.mla), None)
+    if kind is None or kind.mla is None:
+        raise InputError(f"{model.name} has no MLA layer; choose a model that has, such as deepseek-v3")
+    widths, shapes = kind.mla, model.matmuls_of(kind)
+    if shapes.get("q_up", shapes.get("q", (0,)))[0] != kind.heads * (widths.nope_dim + widths.rope_dim):
+        raise InputError(
+            f"{model.name} gates its attention's output, which the MLA layer does not; "
+            "choose its attention or one of its matmuls"
+        )
+    return {
+        "op": "mla", "hidden": model.hidden_size, "heads": kind.heads, "q_lora_rank": widths.q_lora_rank or 0,
+        "kv_lora_rank": widths.kv_lora_rank, "nope_dim": widths.nope_dim, "rope_dim": widths.rope_dim,
+        "v_head_dim": widths.v_dim, "eps": model.norm_eps, "scale": kind.scale, "window": kind.window,
+        "top_k": kind.top_k, "pairing": "deinterleave" if widths.interleaved else "half",
+    }  # fmt: skip
 
 
 def experts_fields(model: Model) -> dict[str, Any]:

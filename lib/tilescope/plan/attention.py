@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tilescope.plan.defaults import automatic_split, cpu_schedule
 from tilescope.plan.query_tiles import QueryTiles, cut_queries, kv_tile_count, visible_range
-from tilescope.plan.tiling import UNBOUNDED, Ints, ceil_div, check_count, unroll
+from tilescope.plan.tiling import UNBOUNDED, Ints, ceil_div, check_count, least_limit, unroll
 from tilescope.spec.attention import Attention
 from tilescope.spec.errors import InputError
 from tilescope.spec.limits import MAX_TASKS
@@ -64,7 +64,7 @@ class AttentionPlan:
         q_lens, kv_lens = problem.q_lens, problem.kv_lens
         sequence, index = unroll(q_lens)
         position = (kv_lens - q_lens)[sequence] + index
-        begin, end = visible_range(position, kv_lens[sequence], problem.causal, *_reach(problem))
+        begin, end = visible_range(position, kv_lens[sequence], problem.causal, *reach_of(problem))
         if problem.inactive:
             off = np.isin(sequence, problem.inactive)
             begin[off] = end[off] = 0
@@ -185,7 +185,7 @@ def plan_attention(
 
     if problem.shared_prefix:
         prefix_lens = problem.prefix_lens * (kv_lens > 0)
-        np.maximum(tiles.key_begin, prefix_lens[tiles.sequence], out=tiles.key_begin)
+        tiles = tiles.after(prefix_lens)
         groups = prefix_lens if prefix_groups is None else prefix_groups
         sharing = np.flatnonzero(prefix_lens)
         sharing = sharing[np.argsort(groups[sharing], kind="stable")]
@@ -205,13 +205,14 @@ def plan_attention(
     )  # fmt: skip
 
 
-def _reach(problem: Attention) -> tuple[int, int]:
-    return min(problem.window or UNBOUNDED, UNBOUNDED), min(problem.chunk or UNBOUNDED, UNBOUNDED)
+def reach_of(problem: Attention) -> tuple[int, int]:
+    """Its window and its chunk, as `visible_range` takes them."""
+    return least_limit(problem.window), least_limit(problem.chunk)
 
 
 def _cut(problem: Attention, schedule: Schedule, q_lens: Ints, keys: Ints, ranged: bool) -> QueryTiles:
     """With `ranged`, causality, window and chunk apply; without, every query sees all `keys`."""
-    reach = _reach(problem) if ranged else (UNBOUNDED, UNBOUNDED)
+    reach = reach_of(problem) if ranged else (UNBOUNDED, UNBOUNDED)
     split: Any = schedule.split_kv or UNBOUNDED
     if schedule.split_kv is None:
         q_tiles = ceil_div(q_lens * problem.group, schedule.tile_q)

@@ -9,6 +9,7 @@ from tilescope.plan.accelerators import choose_kernels, fill_defaults
 from tilescope.plan.capacity import KIB, Demand, Rule, demands, rules
 from tilescope.plan.columns import Columns, gather, schedule_at
 from tilescope.plan.defaults import cpu_schedule
+from tilescope.spec.field_text import to_text
 from tilescope.spec.machine import KERNEL_NAMES, Machine
 from tilescope.spec.problem import Attention, Problem
 from tilescope.spec.schedule import Schedule
@@ -60,10 +61,7 @@ class BufferReport:
 
 
 def format_fields(fields: dict[str, Any]) -> str:
-    def text(value: Any) -> str:
-        return ",".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
-
-    return " and ".join(f"{name}={text(value)}" for name, value in fields.items())
+    return " and ".join(f"{name}={to_text(value)}" for name, value in fields.items())
 
 
 def format_bytes(size: float) -> str:

@@ -120,9 +120,7 @@ def residents(op: str, columns: Columns, machine: Machine, kernel: Kernel) -> In
         return np.full(len(columns), 1 if op in ("matmul", "attention") else machine.vector_cores)
     registers = np.minimum(thread_registers(op, columns), THREAD_REGISTERS) * 4 * _WARP * columns.warps
     by_registers = machine.registers_kib * KIB // registers
-    by_memory = (
-        machine.l1_kib * KIB // (shared_bytes(op, columns, kernel) + KIB)
-    )  # 1 KiB is reserved for each
+    by_memory = machine.l1_kib * KIB // (shared_bytes(op, columns, kernel) + KIB)  # each reserves 1 KiB
     fitting = np.minimum(np.minimum(by_registers, by_memory), machine.max_warps // columns.warps)
     return np.asarray(fitting.clip(1, kernel.residents), np.int64)
 
@@ -184,26 +182,12 @@ def _ascend_demands(op: str, columns: Columns, machine: Machine) -> list[Demand]
         )
     elif op == "matmul":
         width = columns.l0[:, 1]
-        if columns.bias.any():
-            found.append(
-                Demand(
-                    "bias table",
-                    "a bias for each column",
-                    "l0",
-                    width * 4 * columns.bias,
-                    machine.bias_kib * KIB,
-                )
-            )
-        if (scaled := columns.x_bits == 8).any():
-            found.append(
-                Demand(
-                    "fixpipe table",
-                    "a scale for each column",
-                    "l0",
-                    width * 8 * scaled,
-                    machine.fixpipe_kib * KIB,
-                )
-            )
+        for table, entry, size, capacity in (
+            ("bias table", "a bias", 4 * columns.bias, machine.bias_kib),
+            ("fixpipe table", "a scale", 8 * (columns.x_bits == 8), machine.fixpipe_kib),
+        ):
+            if size.any():
+                found.append(Demand(table, f"{entry} for each column", "l0", width * size, capacity * KIB))
     else:
         # An operation's input and output must fit together. Arithmetic is in float32.
         size = np.where(columns.operations > 0, 8, columns.x_bytes + columns.y_bytes)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilescope.plan.links import plan_links
-from tilescope.plan.tiling import UNBOUNDED, Ints, ceil_div, unroll
+from tilescope.plan.tiling import UNBOUNDED, Ints, ceil_div, least_limit, unroll
 from tilescope.spec.errors import InputError
 from tilescope.spec.formats import FORMATS
 from tilescope.spec.problem import Attention, Matmul, Problem, RowOp, Transfer
@@ -196,8 +196,8 @@ def _attention_fields(problem: Attention) -> dict[str, Any]:
         "page_size": 1 if problem.top_k else problem.page_size,  # keys that lie side by side
         "nz": problem.layout == "nz",
         "causal": problem.causal,
-        "window": min(problem.window or UNBOUNDED, UNBOUNDED),
-        "chunk": min(problem.chunk or UNBOUNDED, UNBOUNDED),
+        "window": least_limit(problem.window),
+        "chunk": least_limit(problem.chunk),
         "bias": problem.bias,
         "score_operations": sum(map(bool, changes)) + 3 * bool(problem.softcap),
         "score_exponentials": 1 + bool(problem.softcap),

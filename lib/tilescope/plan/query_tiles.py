@@ -4,7 +4,8 @@ Every argument may be an array with a value for each sequence, so sequences of m
 schedules can be cut in one call.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,11 @@ class QueryTiles:
         names = [column.name for column in fields(self)]
         return QueryTiles(*(np.concatenate([getattr(self, name), getattr(more, name)]) for name in names))
 
-    @property
+    def after(self, prefix: Ints) -> "QueryTiles":
+        """Without the first `prefix` [sequence] keys, which a pass of their own reads."""
+        return replace(self, key_begin=np.maximum(self.key_begin, prefix[self.sequence]))
+
+    @cached_property
     def splits(self) -> Ints:
         """A tile that sees no key still has one task, which writes its zeros."""
         return np.maximum(cells_touched(self.key_begin, self.key_end, self.split), 1)

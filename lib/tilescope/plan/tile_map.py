@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilescope.plan.attention import AttentionPlan
+from tilescope.plan.attention import AttentionPlan, reach_of
 from tilescope.plan.grid import GridPlan
 from tilescope.plan.query_tiles import kv_tile_count, visible_range
-from tilescope.plan.tiling import UNBOUNDED, Ints, ceil_div
+from tilescope.plan.tiling import Ints, ceil_div
 
 Plan = AttentionPlan | GridPlan
 MAP_ROWS, MAP_COLUMNS = 128, 256  # a larger map shows one tile in every few
@@ -184,10 +184,9 @@ def _attention_map(plan: AttentionPlan) -> TileMap:
     whole = (end - begin == plan.tile_kv) & (tiles.key_begin[shown] <= begin)
     if not problem.top_k:  # every row must see every key: the first and the last row decide
         first, edges = (problem.kv_lens - problem.q_lens)[sequence], (0, tiles.rows[shown] - 1)
-        reach = [min(limit or UNBOUNDED, UNBOUNDED) for limit in (problem.window, problem.chunk)]
         for edge in edges:
             position = first + (tiles.row[shown] + edge) // problem.group
-            low, high = visible_range(position, keys, problem.causal, *reach)
+            low, high = visible_range(position, keys, problem.causal, *reach_of(problem))
             whole &= ((low <= begin) & (end <= high)) | (shown >= plan.own_tiles)
     in_prefix = (shown < plan.own_tiles) & (end <= problem.prefix_lens[sequence])
     cells = np.select(

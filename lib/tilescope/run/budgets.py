@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from tilescope.check.expect import FEWEST_SCORE_ROWS
-from tilescope.layers.mla_model import int8_projections, weight_shapes
+from tilescope.layers.mla_weights import int8_projections, weight_shapes
 from tilescope.plan.tiling import least_limit
 from tilescope.run.pages import PageMap
 from tilescope.spec.devices import ShardedLayer
@@ -116,5 +116,5 @@ def _sharded_cost(layer: ExpertsLayer | ShardedLayer) -> tuple[float, float]:
         else:
             weights = used = hidden * (3 * inner + 2 * heads)
             width = 3 * layer.devices * hidden + inner + heads
-    seconds = 8e-8 * weights + tokens * (8e-10 * used + 3e-7 * width) + 3e-7 * scores
+    seconds = 4e-8 * weights + tokens * (2.5e-10 * used + 1e-7 * width) + 7e-8 * scores
     return 16 * weights + 40 * tokens * width, seconds

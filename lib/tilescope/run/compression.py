@@ -1,14 +1,12 @@
 """Per-head KV compression: each KV head of a sequence keeps fewer tokens, and becomes a sequence itself."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tilescope.kernels.arrays import Array
 from tilescope.spec.errors import InputError
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)

@@ -157,8 +157,10 @@ def _mla_cuts(layer: MlaLayer) -> Iterator[Cut]:
 
 
 def _sharded_cuts(layer: ExpertsLayer | ShardedLayer) -> Iterator[Cut]:
-    """The largest size first. Experts, devices and chunks are never cut."""
-    for name in sorted(_SHARDED_SIZES, key=lambda name: -getattr(layer, name, 0)):
+    """The largest size first. Experts, heads, devices and chunks are never cut."""
+    extents = {name: getattr(layer, name, 0) for name in _SHARDED_SIZES}
+    extents["head_dim"] *= getattr(layer, "heads", 0)  # the columns of all heads
+    for name in sorted(extents, key=lambda name: -extents[name]):
         unit = 1 if name == "head_dim" else layer.devices
         size = getattr(layer, name, 0) // (2 * unit) * unit
         # Random tokens need a column for each expert's logit.

@@ -29,6 +29,7 @@ from tilescope.spec.schedule import Schedule
 
 _MAX_PARTIAL_BYTES = 1 << 30
 _MAX_TASKS = 1 << 21
+_SHORT_CALL_US = 1e5  # the first trace of a shorter call mostly shows cold caches, so it is traced again
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,11 +87,12 @@ def _execute_call(
     run = partial(prepared.case.call.run, schedule, threads)
     expected = prepared.expected(progress)
     progress("Running the kernel", 0.0)
-    output, lse = run()
-    timing = time_call(run, progress)
-    progress("Tracing the kernel", 0.0)
     with record_trace() as traces:
-        run()
+        output, lse = run()
+    timing = time_call(run, progress)
+    if timing.best_us < _SHORT_CALL_US:
+        with record_trace() as traces:
+            run()
     return Execution(
         problem=prepared.sample.problem,
         schedule=plan.schedule,

@@ -10,7 +10,8 @@ from tilescope.check.call import empty_cache
 from tilescope.kernels.arrays import Array, contiguous_floats, integers, is_float, numbers
 from tilescope.kernels.cache import KVCache
 from tilescope.kernels.native import isa, thread_count
-from tilescope.layers.mla_model import mla_fields, mla_weights
+from tilescope.layers.from_model import mla_fields
+from tilescope.layers.mla_weights import mla_weights
 from tilescope.layers.schedules import scheduled_steps
 from tilescope.layers.step import Source, Step
 from tilescope.run.replay import Replay

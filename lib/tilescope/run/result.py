@@ -1,6 +1,5 @@
 """The whole job for one experiment: simulate it on its machine, and run and check it here."""
 
-import json
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +7,12 @@ from typing import Any
 from tilescope.layers.step import edges
 from tilescope.run.execution import Execution, execute
 from tilescope.run.layer import steps_of
+from tilescope.run.perfetto import both_timelines
 from tilescope.run.progress import Progress, quiet
 from tilescope.sim import Simulation, Simulations, get_machine, simulate, simulate_all
-from tilescope.sim.timeline import MAX_SLICES
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.layers import Layer
 from tilescope.spec.machine import Machine
-
-_MEASURED_PID = 1 << 24  # past every simulated core and lane
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,29 +70,7 @@ class Result:
 
     def to_perfetto(self) -> str:
         """The simulated timeline, with the kernel's measured threads as one more process."""
-        document, done = json.loads(self.simulation.timeline.to_perfetto()), self.execution
-        events, parts = document["traceEvents"], done.steps or {"a task": done}
-        name = f"this CPU ({done.isa}), measured" + (done.sample and f" on {done.sample}")
-        events.append({"ph": "M", "name": "process_name", "pid": _MEASURED_PID, "args": {"name": name}})
-        for thread in {thread for part in parts.values() for thread in part.trace.thread.tolist()}:
-            lane = {"pid": _MEASURED_PID, "tid": _MEASURED_PID + thread}
-            events.append({"ph": "M", "name": "thread_name", **lane, "args": {"name": f"thread {thread}"}})
-        begin, before = 0.0, len(events)
-        for label, part in parts.items():
-            trace = part.trace
-            for place, task in enumerate(trace.tasks[: MAX_SLICES // len(parts)].tolist()):
-                start, end = float(trace.start_us[place]), float(trace.end_us[place])
-                lane = {"pid": _MEASURED_PID, "tid": _MEASURED_PID + int(trace.thread[place])}
-                details = dict(zip(trace.tasks.dtype.names or (), task, strict=True))
-                span = {"ts": begin + start, "dur": round(end - start, 3)}
-                events.append({"ph": "X", "name": label, **span, **lane, "args": details})
-            begin += max(part.timing.median_us, float(trace.end_us.max(initial=0)))
-        tasks = sum(len(part.trace.tasks) for part in parts.values())
-        document["otherData"] |= {
-            "times": "simulated, except in the process named measured",
-            "measured tasks": f"{len(events) - before} of {tasks}",
-        }
-        return json.dumps(document)
+        return both_timelines(self.simulation.timeline, self.execution)
 
     def summary(self) -> dict[str, Any]:
         """Plain values for JSON, which has no infinity: an error that is not finite is None."""

@@ -43,7 +43,7 @@ class Runs:
             self.results = {name: self._run_everywhere(name) for name in self.steps}
 
     def timings(self, progress: Progress) -> tuple[Timing, dict[str, Timing]]:
-        """Of the whole list, and of each step inside it, where it finds the CPU's caches as it would in use."""
+        """Of the whole list, and of each step in it, where the CPU's caches are as they would be in use."""
         laps: list[list[float]] = []
 
         def run_all() -> None:

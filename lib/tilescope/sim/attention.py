@@ -93,8 +93,7 @@ def _cut(problems: Columns, owner: Ints, own: Columns) -> tuple[QueryTiles, Ints
     own.causal = own.ranged & problems.causal[owner]
     split = np.where(split == 0, UNBOUNDED, split)
     tiles = cut_queries(own.q_len, own.kv_len, group, tile_q, split, own.causal, window, chunk)
-    np.maximum(tiles.key_begin, own.prefix[tiles.sequence], out=tiles.key_begin)
-    return tiles, window, chunk
+    return tiles.after(own.prefix), window, chunk
 
 
 def _pattern_plan(problem: Attention, problems: Columns, row: int) -> AttentionPlan:
@@ -135,15 +134,11 @@ def _totals(
     begin = np.maximum(np.maximum(first + 1 - window, first - first % chunk), own.prefix)
     keys = np.maximum(own.kv_len - begin, 0) * (own.q_len > 0)
     token_bytes = problems.k_bytes + problems.v_bytes
-    problems.query_bytes = np.full(
-        len(problems), 4 if machine.kind == "cpu" else 2
-    )  # of an element, in and out
+    problems.query_bytes = np.full(len(problems), 4 if machine.kind == "cpu" else 2)  # each, in and out
     problems.kv_bytes = total(keys) * token_bytes
     problems.row_bytes = total(own.q_len) * problems.group * width * problems.query_bytes
     problems.least_bytes = problems.kv_bytes + problems.row_bytes
-    problems.streams = np.maximum(
-        total(keys > 0), 1
-    )  # separate stretches of the cache: sequences times heads
+    problems.streams = np.maximum(total(keys > 0), 1)  # stretches of the cache: sequences times heads
     problems.prepare_bytes = total(own.q_len) * (problems.group * problems.head_dim * 2 + token_bytes)
 
 

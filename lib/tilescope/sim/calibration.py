@@ -42,16 +42,6 @@ def percentage_error(predicted_us: Floats, measured_us: Floats) -> float:
     return float(100 * np.abs(predicted_us / measured_us - 1).mean())
 
 
-def choice_quality(shapes: Ints, predicted_us: Floats, measured_us: Floats, tries: int = 1) -> float:
-    """The speed of the best of the `tries` tiles predicted fastest, against each shape's true best, in %."""
-    speeds = []
-    for shape in np.unique(shapes):
-        measured = measured_us[shapes == shape]
-        ranked = np.argsort(predicted_us[shapes == shape], kind="stable")
-        speeds.append(measured.min() / measured[ranked[:tries]].min())
-    return float(100 * np.mean(speeds))
-
-
 def calibrate(timings: Timings, machine: MachineLike, source: str = "your table") -> Calibration:
     """Fits each family of kernels that the timings cover. The chip's own constants stay as they are."""
     machine = get_machine(machine)

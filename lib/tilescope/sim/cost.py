@@ -13,11 +13,11 @@ import numpy as np
 
 from tilescope.plan.columns import CHOICES
 from tilescope.sim.attention_prices import attention_prices
-from tilescope.sim.grid import row_prices
 from tilescope.sim.links import link_us
 from tilescope.sim.matmul_prices import matmul_prices
 from tilescope.sim.pipeline import Floats, Pace, Pipeline
 from tilescope.sim.pipelines import pipeline_for
+from tilescope.sim.row_prices import row_prices
 from tilescope.sim.waves import Waves, deal, deal_in_turn
 from tilescope.sim.work import PERSISTENT, Cost, Prices, Rates, Work
 from tilescope.spec.machine import Kernel, Machine

@@ -6,12 +6,14 @@ from typing import Any, get_args
 import numpy as np
 
 from tilescope.plan.buffers import format_fields
+from tilescope.plan.links import plan_links
 from tilescope.plan.tiling import round_up
 from tilescope.sim.breakdown import PARTS, Breakdown
 from tilescope.sim.estimates import estimate
+from tilescope.sim.links import link_us
 from tilescope.spec.limits import MAX_TILE
 from tilescope.spec.machine import KernelName, Machine
-from tilescope.spec.problem import Attention, Matmul, Problem
+from tilescope.spec.problem import Attention, Matmul, Problem, Transfer
 from tilescope.spec.schedule import AttentionOrder, MatmulOrder, Schedule
 
 WORTH_SAYING = 0.01  # share of the time below which a change or a difference is not reported
@@ -28,6 +30,7 @@ _COUNTS = {
 }
 _SWITCHES = ("overlap", "producer", "combine_axis")
 _MAX_TILES_TRIED = 1 << 20  # query tiles in one candidate
+_MOST_WAVES_SPLIT = 32  # of query tiles; with more, the last wave is too small a part for a split to help
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,10 @@ def _options(problem: Problem, resolved: Schedule, machine: Machine) -> dict[str
     if isinstance(problem, Attention):
         keys, rows = int(problem.kv_lens.max()), int(problem.q_lens.sum()) * problem.group
         options["tile_q"] = [size for size in options["tile_q"] if rows // size <= _MAX_TILES_TRIED]
-        splits = {round_up(max(keys // parts, 1), resolved.tile_kv) for parts in (2, 4, 16, 64)}
+        crowded = rows // (resolved.tile_q or 1) > _MOST_WAVES_SPLIT * machine.cores
+        splits = {
+            round_up(max(keys // parts, 1), resolved.tile_kv) for parts in (2, 4, 16, 64) if not crowded
+        }
         options["split_kv"] = [0, *sorted(splits)] if resolved.pipeline != "dispatched" else []
         options["order"] = list(get_args(AttentionOrder)[::3])
     elif isinstance(problem, Matmul):
@@ -117,11 +123,36 @@ def explain(breakdown: Breakdown, changes: list[Change]) -> str:
             f", with {breakdown.tasks:,} task{'s' * (breakdown.tasks != 1)} for {breakdown.slots:,} slots"
         )
     advice = f"no single change to the schedule saves {WORTH_SAYING:.0%}"
-    if changes and (best := changes[0]).saving >= WORTH_SAYING:
-        change = format_fields({best.field: best.value})
-        times = f"from {format_us(sum(parts.values()))} to {format_us(best.predicted_us)}"
-        advice = f"{change} helps most, saving {best.saving:.0%} ({times})"
+    if changes:
+        best = changes[0]
+        advice = (
+            _advice(format_fields({best.field: best.value}), sum(parts.values()), best.predicted_us) or advice
+        )
     return f"Bound by {cause} ({detail}); {advice}."
+
+
+def explain_links(problem: Transfer, schedule: Schedule, machine: Machine, predicted_us: float) -> str:
+    """For a collective that its messages bound. No schedule changes those, so its own fields are tried."""
+    sizes = plan_links(problem).round_bytes
+    waiting, sending = link_us(machine, len(sizes), 0), link_us(machine, 0, sizes.sum(dtype=float))
+    rounds = f"{len(sizes):,} round{'s' * (len(sizes) > 1)}"
+    cause = f"the latency of {rounds} of messages" if waiting > sending else "the bandwidth of the links"
+    other = "direct" if problem.algorithm == "ring" else "ring"
+    options = {
+        f"algorithm={other}": problem.replace(algorithm=other),
+        "int8 on the links": problem.replace(dtype="int8"),
+    }
+    times = estimate(list(options.values()), schedule, machine).predicted_us
+    best_us, best = min(zip(np.nan_to_num(times, nan=np.inf).tolist(), options, strict=True))
+    advice = _advice(best, predicted_us, best_us) or f"no other algorithm or format saves {WORTH_SAYING:.0%}"
+    return f"Bound by {cause} ({max(waiting, sending) / predicted_us:.0%} of the time); {advice}."
+
+
+def _advice(change: str, before_us: float, after_us: float) -> str:
+    """Empty if the change saves too little to mention."""
+    if (saving := 1 - after_us / before_us) < WORTH_SAYING:
+        return ""
+    return f"{change} helps most, saving {saving:.0%} (from {format_us(before_us)} to {format_us(after_us)})"
 
 
 def describe_error(machine: Machine, family: KernelName, tile_chosen: bool = False) -> str:

@@ -1,4 +1,4 @@
-"""The work of matmuls, row operations and transfers, and the stage costs of the last two."""
+"""The work of matmuls, row operations and transfers: their grids of tiles, as runs of tasks."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from tilescope.plan.capacity import residents
 from tilescope.plan.columns import CHOICES, Columns
 from tilescope.plan.grid import grid_runs
 from tilescope.plan.tiling import Ints, ceil_div, check_count, unroll
-from tilescope.sim.work import PERSISTENT, Cost, Prices, Rates, Work, merged_tasks
+from tilescope.sim.work import PERSISTENT, Work, merged_tasks
 from tilescope.spec.machine import KernelName, Machine
 
 _MOST_TURNS = 16
@@ -68,7 +68,9 @@ def grid_work(op: str, family: KernelName, problems: Columns, machine: Machine) 
         problems.prepare_bytes = problems.merge_bytes = 0 * elements
     problems.chain = np.where(~dispatched & kernel.persistent, PERSISTENT, problems.bundle)
     runs, turns = Columns(kind=np.arange(len(kinds)), count=count, steps=steps), None
-    if op == "matmul" and kernel.in_turn:
+    if machine.kind == "cpu":  # its few threads take the tasks in the plan's order, which ends at the edges
+        runs = runs.take(np.lexsort((place, problem)))
+    elif op == "matmul" and kernel.in_turn:
         # With one shape of task, or very many tasks, taking turns comes to the same as taking the next.
         uneven = (np.bincount(problem) > 1) & (problems.tasks <= _MOST_TURNS * machine.cores) & ~dispatched
         if uneven.any():
@@ -115,39 +117,3 @@ def _matmul_totals(problems: Columns, machine: Machine) -> None:
     problems.prepare_bytes = m * k * 2
     splits = problems.grid[:, 2]
     problems.merge_bytes = np.where(splits > 1, m * n * (4 * splits + problems.y_bytes), 0)
-
-
-def row_prices(work: Work, rates: Rates) -> Prices:
-    machine, kernel, problems, kinds = rates.machine, rates.kernel, work.problems, work.kinds
-    own = problems.take(kinds.problem)
-    elements = kinds.rows * kinds.columns
-    passes = 1 + (own.reduces & (own.grid[:, 1] > 1))  # a cut reduction reads its rows a second time
-    read = elements * own.x_bytes * passes
-    # An NZ cache takes a row as separate pieces of 32 bytes.
-    written = elements * own.y_bytes * (1 + rates.waste(32)[0] * (own.nz & own.scatter))
-    cold = np.where(problems.staged, 0, rates.cold(problems.least_bytes))
-    memory = problems.least_bytes * cold
-    from_memory = (memory / (problems.m * problems.n))[kinds.problem] * elements
-    widened = own.reduces & (own.combine_axis == 0)
-    operations = own.operations + widened
-    compute = rates.vector_us(
-        elements * operations, elements * own.exponentials, operations + own.exponentials
-    )
-    cores, ascend = machine.vector_cores, machine.kind == "ascend"
-    waste = np.array(rates.waste(kinds.columns * own.x_bytes)) * (own.grid[:, 1] > 1)
-    stages = {
-        "load": rates.load(
-            read,
-            from_memory,
-            cold[kinds.problem],
-            waste,
-            cores * machine.vector_load_rate if ascend else None,
-        ),
-        "compute": Cost(compute, compute),
-        "store": rates.store(written, cores * machine.vector_store_rate if ascend else None),
-    }
-    # The rates are of all the vector cores beside a cube core, and a task has one of them.
-    stages = {name: cost._replace(alone=cost.alone * cores) for name, cost in stages.items()}
-    stages["setup"] = Cost(np.where(ascend & (own.pipeline == 1), machine.dispatch_us, kernel.task_us))
-    loaded = np.bincount(kinds.problem, read * work.runs.count)
-    return Prices(stages, {"stages": own.stages.clip(1)}, loaded, memory)

@@ -1,18 +1,18 @@
 """Lays out the costs of one priced problem as a timeline: tasks on cores, and their stages on pipes."""
 
 import heapq
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilescope.plan.columns import Columns
-from tilescope.plan.tiling import Ints, unroll
+from tilescope.plan.tiling import Ints
+from tilescope.sim.chains import StepCosts, Walked, critical_path, reasons, step_costs, walk
 from tilescope.sim.cost import Priced
 from tilescope.sim.pipeline import Floats
-from tilescope.sim.steps import StepCosts, Walk, critical_path, reasons, step_costs, walk
 from tilescope.sim.timeline import KIND_NAMES, NONE, SLICE, Lane, Operation, Timeline
 from tilescope.sim.units import Units, first_units
 from tilescope.spec.machine import Machine
@@ -23,7 +23,16 @@ _TASK_SHARE = 4  # whole tasks take at most one in this many slices
 _FEWEST_SLOTS = 4  # whose pipes share the other slices, however long their tasks are
 _MOST_SLOTS = 132  # that get lanes: one on each core of an H100
 _MOST_WALKED = 25_000  # stages walked one by one; a chain like an earlier one is copied
-_Chain = tuple[tuple[int, bool, int, int], ...]  # kind, in the tail, steps and steps drawn, of each task
+_Chain = tuple[tuple[int, ...], ...]  # kind, in the tail, steps and steps drawn, of each task
+
+
+class _Chains(NamedTuple):
+    """The units whose stages are drawn, slot by slot. Those of a chain follow each other without draining."""
+
+    units: Ints
+    drawn: Ints  # [unit]: its steps that are drawn
+    bounds: Ints  # [chain + 1]: places in `units`
+    walks: list[Walked]  # [chain]; equal chains share one
 
 
 def lay_out(
@@ -50,9 +59,13 @@ def lay_out(
         if len(shown) < slots:
             notes.append(f"{len(shown)} of {slots:,} slots")
         budget = max_slices - sum(map(len, pieces))
-        detailed, whole = _stage_slices(units, priced, shown, budget, width, pieces)
-        if detailed < len(shown) or not whole:
-            notes.append(f"the pipes of {detailed} slots{'' if whole else ', for their first steps'}")
+        chains = _walk_chains(table, priced, shown, budget)
+        if chains.walks:
+            pieces.append(_stage_slices(units, priced, chains, width))
+        detailed = np.unique(table.slot[chains.units])
+        whole = chains.drawn.sum() == table.steps[np.isin(table.slot, detailed)].sum()
+        if len(detailed) < len(shown) or not whole:
+            notes.append(f"the pipes of {len(detailed)} slots{'' if whole else ', for their first steps'}")
 
     slices = np.concatenate(pieces)
     codes, slices["lane"] = np.unique(
@@ -153,16 +166,14 @@ def _task_slices(
     return np.concatenate([slices[np.isin(table.slot, shown)], rest[rest["duration_us"] > 0]])
 
 
-def _stage_slices(
-    units: Units, priced: Priced, shown: list[int], budget: int, width: int, pieces: list[Any]
-) -> tuple[int, bool]:
-    """Adds the stages of as many slots as the budget allows. Returns how many, and whether each is whole."""
-    table, pipeline = units.table, priced.pipeline
-    costs = cache(lambda *key: step_costs(priced, *key))
+def _walk_chains(table: Columns, priced: Priced, shown: list[int], budget: int) -> _Chains:
+    """Of as many of the `shown` slots, in that order, as `budget` slices allow."""
+    pipeline, costs = priced.pipeline, cache(partial(step_costs, priced))
     walked_stages = 0
 
     @cache
-    def walk_chain(chain: _Chain) -> Walk:
+    def walk_chain(chain: _Chain) -> tuple[Walked, int]:
+        """With the number of its slices."""
         nonlocal walked_stages
         steps: list[StepCosts] = []
         for kind, in_tail, count, drawn in chain:
@@ -170,71 +181,77 @@ def _stage_slices(
             last = [costs(kind, in_tail, False, True, 0)] * (drawn == count > 1)
             steps += [costs(kind, in_tail, True, count == 1, count), *middle, *last]
         walked_stages += len(steps) * len(pipeline.stages)
-        return walk(pipeline, steps)
+        walked = walk(pipeline, steps)
+        return walked, np.count_nonzero(walked.duration)
 
-    drawn_stages = priced.full.busy.max(axis=1, keepdims=True) > 0
-    per_step, per_task = (
-        int((drawn_stages & pipeline.each_step).sum()),
-        int((drawn_stages & ~pipeline.each_step).sum()),
-    )
+    takes_time = priced.full.busy.max(axis=1, keepdims=True) > 0
+    per_step = int((takes_time & pipeline.each_step).sum())
+    per_task = int(takes_time.sum()) - per_step
     most_walked = _MOST_WALKED * (per_step + 1) // len(pipeline.stages)
-    allowance = min(budget, most_walked) // min(len(shown), _FEWEST_SLOTS)
-    detailed, whole = 0, True
-    for slot in shown:
-        mine = np.flatnonzero(table.slot == slot)
-        steps = table.steps[mine].astype(np.int64)
-        needed = steps * per_step + per_task
-        drawn = ((allowance - needed.cumsum() + needed - per_task) // max(per_step, 1)).clip(0, steps)
-        if not drawn.any() or min(needed.sum(), allowance) > budget or walked_stages > _MOST_WALKED:
-            break
-        detailed, whole = detailed + 1, whole and bool((drawn == steps).all())
-        pieces.append(
-            _slot_slices(units, priced, mine[drawn > 0], drawn[drawn > 0], walk_chain, detailed == 1)
-        )
-        pieces[-1]["lane"] += slot * width + 1
-        budget -= len(pieces[-1])
-    return detailed, whole
+    allowance = min(budget, most_walked) // min(len(shown), _FEWEST_SLOTS)  # slices, for each slot
 
+    place_of_slot = np.full(table.slot.max() + 1, len(shown))
+    place_of_slot[shown] = np.arange(len(shown))
+    place = place_of_slot[table.slot]
+    units = np.argsort(place, kind="stable")[: (place < len(shown)).sum()]
+    place, steps = place[units], table.steps[units].astype(np.int64)
+    needed = steps * per_step + per_task
+    before = needed.cumsum() - needed
+    before -= before[np.searchsorted(place, place)]  # of its own slot
+    drawn = ((allowance - before - per_task) // max(per_step, 1)).clip(0, steps)
+    wanted = np.bincount(place, needed).clip(max=allowance).tolist()
+    units, place, steps, drawn = (column[drawn > 0] for column in (units, place, steps, drawn))
 
-def _slot_slices(
-    units: Units, priced: Priced, mine: Ints, drawn: Ints, walk_chain: Any, critical: bool
-) -> Any:
-    table, pipeline = units.table, priced.pipeline
-    steps = table.steps[mine].astype(np.int64)
+    chain_ids = place if priced.full.persistent[0] else table.bundle[units]
+    bounds = np.append(np.flatnonzero(np.diff(chain_ids, prepend=NONE)), len(units))
     tasks = list(
-        zip(
-            *(column.tolist() for column in (table.kind[mine], table.in_tail[mine], steps, drawn)),
-            strict=True,
-        )
+        map(tuple, np.column_stack([table.kind[units], table.in_tail[units], steps, drawn]).tolist())
     )
-    chains = 0 * mine if priced.full.persistent[0] else table.bundle[mine]
-    edges = [0, *(np.flatnonzero(np.diff(chains)) + 1).tolist(), len(mine)]
-    bounds = list(pairwise(edges))
-    walks = [walk_chain(tuple(tasks[begin:end])) for begin, end in bounds]
+    ends, slot_bounds = bounds.tolist(), np.searchsorted(place[bounds[:-1]], range(len(shown) + 1)).tolist()
+    walks: list[Walked] = []
+    for (first, last), slices in zip(pairwise(slot_bounds), wanted, strict=True):
+        if first == last or slices > budget or walked_stages > _MOST_WALKED:
+            break
+        for begin, end in pairwise(ends[first : last + 1]):
+            walked, count = walk_chain(tuple(tasks[begin:end]))
+            walks.append(walked)
+            budget -= count
+    kept = ends[len(walks)]
+    return _Chains(units[:kept], drawn[:kept], bounds[: len(walks) + 1], walks)
+
+
+def _stage_slices(units: Units, priced: Priced, chains: _Chains, width: int) -> NDArray[Any]:
+    """The first slot's are marked with their critical path."""
+    table, pipeline, (mine, drawn, bounds, walks) = units.table, priced.pipeline, chains
     start, duration, _, reason = (np.concatenate(parts) for parts in zip(*walks, strict=True))
-    lengths = np.array([len(part.start) for part in walks])
-    offsets, first, last = lengths.cumsum() - lengths, mine[edges[:-1]], np.array(edges[1:]) - 1
+    first, last = mine[bounds[:-1]], bounds[1:] - 1
+    lengths = np.add.reduceat(drawn, bounds[:-1])
+    offsets = lengths.cumsum() - lengths
 
     # A chain takes the time that it was dealt. One that is cut short keeps its own pace.
     own = np.maximum.reduceat((start + duration).max(axis=1), offsets)
     scale = (table.drained[mine[last]] - table.start[first]) / own
-    scale = np.where((drawn == steps)[last], scale, np.minimum(scale, 1)).repeat(lengths)[:, None]
-    unit = mine[unroll(drawn)[0]]
-    slices = _blank(start.size).reshape(start.shape)
-    slices["start_us"], slices["duration_us"] = (
-        table.start[first].repeat(lengths)[:, None] + start * scale,
-        duration * scale,
+    scale = np.where(drawn[last] == table.steps[mine[last]], scale, np.minimum(scale, 1)).repeat(lengths)
+
+    critical = np.zeros(start.shape, bool)
+    paths: dict[int, Ints] = {}
+    for walked, offset in zip(walks, offsets[table.slot[first] == table.slot[first[0]]], strict=False):
+        if id(walked) not in paths:
+            paths[id(walked)] = critical_path(walked)
+        critical.flat[paths[id(walked)] + offset * start.shape[1]] = True
+
+    step, stage = at = np.nonzero(duration * scale[:, None] > 0)
+    unit = mine.repeat(drawn)[step]
+    pipes = np.array([pipeline.pipes.index(each.pipe) for each in pipeline.stages])
+    return _blank(
+        len(step),
+        lane=table.slot[unit] * width + 1 + pipes[stage],
+        start_us=table.start[first].repeat(lengths)[step] + start[at] * scale[step],
+        duration_us=duration[at] * scale[step],
+        kind=np.array([KIND_NAMES.index(each.name) for each in pipeline.stages])[stage],
+        task=table.task[unit],
+        query_tile=table.query_tile[unit],
+        kv_tile=np.where(pipeline.each_step[stage, 0], units.step_ids(mine, drawn)[step], NONE),
+        critical=critical[at],
+        wait=reason[at],
     )
-    slices["lane"] = [pipeline.pipes.index(stage.pipe) for stage in pipeline.stages]
-    slices["kind"] = [KIND_NAMES.index(stage.name) for stage in pipeline.stages]
-    slices["task"], slices["query_tile"] = table.task[unit, None], table.query_tile[unit, None]
-    slices["kv_tile"] = np.where(pipeline.each_step.T, units.step_ids(mine, drawn)[:, None], NONE)
-    slices["wait"] = reason
-    flat = slices.ravel()
-    if critical:
-        paths = {id(part): critical_path(part) for part in {id(part): part for part in walks}.values()}
-        places = [
-            paths[id(part)] + offset * start.shape[1] for part, offset in zip(walks, offsets, strict=True)
-        ]
-        flat["critical"][np.concatenate(places)] = True
-    return flat[flat["duration_us"] > 0]

@@ -86,7 +86,11 @@ class Timeline:
         return max(operation.end_us for operation in self.operations)
 
     def to_perfetto(self) -> str:
-        """JSON in Chrome's trace event format, which ui.perfetto.dev opens. A core is a process."""
+        """JSON in Chrome's trace event format, which ui.perfetto.dev opens."""
+        return json.dumps(self.perfetto_document())
+
+    def perfetto_document(self) -> dict[str, Any]:
+        """A core is a process, and a lane is a thread."""
         events: list[dict[str, Any]] = []
         for core in dict.fromkeys(lane.core for lane in self.lanes):
             name = f"{self.machine}, simulated" if core == NONE else f"core {core}"
@@ -108,7 +112,7 @@ class Timeline:
             place_of = {"pid": self.lanes[lane_at].core + 2, "tid": lane_at + 100_000}
             events.append({"ph": "X", "name": words, "cat": role, **times, **place_of, "args": details})
         notes = {"machine": self.machine, "times": "simulated", "left out": self.left_out}
-        return json.dumps({"traceEvents": events, "displayTimeUnit": "ns", "otherData": notes})
+        return {"traceEvents": events, "displayTimeUnit": "ns", "otherData": notes}
 
 
 def join_timelines(timelines: Mapping[str, Timeline], starts: Mapping[str, float]) -> Timeline:

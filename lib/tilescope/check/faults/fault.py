@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from tilescope.check import reference
-from tilescope.check.call import Array, AttentionCall
+from tilescope.check.call import AttentionCall
 from tilescope.check.faults.host import Cut, Host
 from tilescope.check.faults.trial import Trial
+from tilescope.kernels.arrays import Array
 
 Settings = Iterable[dict[str, Any]]
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tilescope.check.call import Array
 from tilescope.check.faults.fault import Query
 from tilescope.check.faults.host import Cut
+from tilescope.kernels.arrays import Array
 
 _MOST_PADDING = 1024  # keys past the end that a tile may hold
 _MOST_SPLITS = 128

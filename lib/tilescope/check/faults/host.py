@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tilescope.check.call import Array, AttentionCall
-from tilescope.check.walk import Rows, State, Walk
+from tilescope.check.call import AttentionCall
+from tilescope.check.walk import Rows, Walk
+from tilescope.kernels.arrays import Array
 from tilescope.plan.tiling import round_up
 from tilescope.spec.schedule import Schedule
 
@@ -49,7 +50,7 @@ class Host(Walk):
         else:
             pieces = list(pairwise(cut.borders))
             splits = [[piece] for piece in pieces] if cut.merged else [pieces]
-        results = [self.finish(self._absorb(task, rows, tiles)) for tiles in splits]
+        results = [self.finish(self.absorb(task, rows, tiles)) for tiles in splits]
         out, lse = self.merge_splits(results) if len(results) > 1 else results[0]
         if self.call.sinks is not None:
             out, lse = Walk.merge(self, (out, lse), (np.zeros_like(out), self.call.sinks[rows.head]))
@@ -89,9 +90,3 @@ class Host(Walk):
 
     def report_lse(self, lse: Array) -> Array:
         return lse
-
-    def _absorb(self, task: Any, rows: Rows, tiles: list[tuple[int, int]]) -> State:
-        state = self.start(rows)
-        for step in self.steps(task, rows.kv_head, tiles):
-            state = State(step.maximum, step.total, step.output)
-        return state

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilescope.check.call import Array, held_slots
+from tilescope.check.call import held_slots
+from tilescope.kernels.arrays import Array
 from tilescope.kernels.cache import KVCache
 from tilescope.spec.attention import Attention
 from tilescope.spec.formats import FORMATS

@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from tilescope.check.call import Array
+from tilescope.kernels.arrays import Array
 from tilescope.spec.attention import Attention
 from tilescope.spec.rope import rope_tables
 

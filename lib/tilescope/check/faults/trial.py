@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tilescope.check.call import Array, AttentionCall
+from tilescope.check.call import AttentionCall
 from tilescope.check.faults.host import Host
 from tilescope.check.faults.pool import Pool, exact_in_16_bits
+from tilescope.kernels.arrays import Array
 from tilescope.spec.attention import Attention
 
 Scores = Literal["normal", "sharp", "edge", "outliers", "low", "high"]
@@ -49,9 +50,8 @@ class Trial:
     def _sequence(self, index: int) -> tuple[Array, Array, Array]:
         problem = self.problem
         q_len, kv_len = int(problem.q_lens[index]), int(problem.kv_lens[index])
-        rng = np.random.default_rng(
-            [self.seed, kv_len, problem.batch - index]
-        )  # the last is alike in any batch
+        # Counted from the end, so that the last sequence is the same in any batch.
+        rng = np.random.default_rng([self.seed, kv_len, problem.batch - index])
         q = rng.standard_normal((q_len, problem.heads, problem.head_dim), np.float32)
         q *= (3 if self.scores == "sharp" else 1) / (problem.head_dim**0.5 * problem.softmax_scale)
         k = rng.standard_normal((kv_len, problem.kv_heads, problem.head_dim), np.float32)
@@ -85,9 +85,7 @@ class Trial:
         used = np.arange(max(1, counts.max())) < counts[:, None]
         table = np.full(used.shape, -1, np.int32)
         table[used] = np.arange(used.sum()) + 1
-        if (
-            self.shuffled
-        ):  # first pages come first, so that a kernel that counts on from one stays in the pool
+        if self.shuffled:  # first pages come first, so a kernel that counts on from one stays in the pool
             starts = int(used[:, 0].sum())
             table[used[:, 0], 0] = rng.permutation(starts) + 1
             table[:, 1:][used[:, 1:]] = rng.permutation(int(used[:, 1:].sum())) + starts + 1

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array, AttentionCall, empty_cache, held_slots
+from tilescope.check.call import AttentionCall, empty_cache, held_slots
 from tilescope.check.diff import Expected
 from tilescope.check.expect import expect_attention
 from tilescope.check.reference import int8_step
 from tilescope.check.storage import by_plane, step_for
 from tilescope.check.tolerance import Rounding
+from tilescope.kernels.arrays import Array
 from tilescope.kernels.cache import KVCache
 from tilescope.plan.tiling import unroll
 from tilescope.run.cases.random_data import RandomData, away_from_ties

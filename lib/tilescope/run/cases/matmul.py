@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array, MatmulCall
+from tilescope.check.call import MatmulCall
 from tilescope.check.diff import Expected
 from tilescope.check.expect import expect_matmul
 from tilescope.check.reference import int8_step
+from tilescope.kernels.arrays import Array
 from tilescope.kernels.weights import quantize
 from tilescope.run.cases.random_data import RandomData, away_from_ties
 from tilescope.run.progress import Progress, quiet

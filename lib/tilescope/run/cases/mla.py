@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 
 from tilescope.check import reference
-from tilescope.check.call import Array, empty_cache
+from tilescope.check.call import empty_cache
 from tilescope.check.diff import Expected
 from tilescope.check.expect import expect_attention
 from tilescope.check.mla_reference import MlaReference
 from tilescope.check.operations import Inputs, saturated
 from tilescope.check.reference import Floats
 from tilescope.check.tolerance import layer_tolerance
+from tilescope.kernels.arrays import Array
 from tilescope.kernels.cache import KVCache
 from tilescope.kernels.native import isa
 from tilescope.kernels.rows import cast
-from tilescope.layers.mla_model import int8_projections, mla_weights, weight_shapes
+from tilescope.layers.mla_weights import int8_projections, mla_weights, weight_shapes
 from tilescope.layers.step import Step
 from tilescope.run.cases.attention import AttentionCase
 from tilescope.run.cases.random_data import RandomData

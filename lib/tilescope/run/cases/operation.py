@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array
 from tilescope.check.row_reference import quantisation, wide
+from tilescope.kernels.arrays import Array
 from tilescope.kernels.cache import KVCache
 from tilescope.kernels.rows import cast
 from tilescope.layers.step import Source, Step

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tilescope.check.call import Array
+from tilescope.kernels.arrays import Array
 from tilescope.spec.experiment import DataKind
 
 _POOL = 1 << 18

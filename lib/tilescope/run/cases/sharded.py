@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array
 from tilescope.check.diff import Expected
 from tilescope.check.sharded_reference import ShardedReference
 from tilescope.check.tolerance import layer_tolerance
+from tilescope.kernels.arrays import Array
 from tilescope.kernels.rows import cast
 from tilescope.kernels.weights import PackedWeights
 from tilescope.layers.devices import input_shapes

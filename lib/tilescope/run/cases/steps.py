@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array
 from tilescope.check.diff import Expected
 from tilescope.check.expect import expect_attention
 from tilescope.check.operations import Inputs, expect_product, expect_rows, expect_transfer, values_of
+from tilescope.kernels.arrays import Array
 from tilescope.kernels.cache import KVCache
 from tilescope.layers.step import Step
 from tilescope.run.progress import Progress

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array
 from tilescope.check.faults.fault import Fault, Query, Settings, github
 from tilescope.check.faults.fitting import revived_range, window_length
 from tilescope.check.faults.host import Host
 from tilescope.check.faults.trial import answer, by_hand, showcase
 from tilescope.check.walk import Rows
+from tilescope.kernels.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from tilescope.check.call import Array
 from tilescope.check.faults.fault import Fault, Query, Settings, github
 from tilescope.check.faults.host import Cut, Host
 from tilescope.check.faults.trial import answer, by_hand, showcase
 from tilescope.check.walk import Rows
+from tilescope.kernels.arrays import Array
 
 _PAGE_ELEMENTS = 16 * 8 * 128  # of the server that OverflowingOffset stands for
 _FIRST_PAGE = 131072 - 8  # where this pool lies in that server's

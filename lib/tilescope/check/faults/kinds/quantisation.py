@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 from scipy.linalg import hadamard
 
-from tilescope.check.call import Array
 from tilescope.check.faults.fault import Fault, Query, Settings, github
 from tilescope.check.faults.host import Cut, Host
 from tilescope.check.faults.trial import answer, by_hand, showcase
 from tilescope.check.walk import Rows
+from tilescope.kernels.arrays import Array
 from tilescope.spec.formats import FORMATS
 
 _GROUP = 32  # weights that share a scale

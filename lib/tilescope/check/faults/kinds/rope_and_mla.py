@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilescope.check.call import Array
 from tilescope.check.faults.fault import Fault, Query, Settings, github
 from tilescope.check.faults.host import Host
 from tilescope.check.faults.rotary import Pairs, tables_for, turned
 from tilescope.check.faults.trial import answer, by_hand, showcase
 from tilescope.check.walk import Rows
+from tilescope.kernels.arrays import Array
 
 _YARN_FACTORS = 40, 32, 64, 16, 8, 4, 2
 _MLA = {"head_dim": 48, "latent_dim": 32, "scale": 24**-0.5}

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilescope.check.call import Array
 from tilescope.check.faults.fault import Fault, Query, Settings, github
 from tilescope.check.faults.fitting import revived_range
 from tilescope.check.faults.host import Cut, Host
 from tilescope.check.faults.trial import answer, by_hand, showcase
 from tilescope.check.walk import Rows, State
+from tilescope.kernels.arrays import Array
 
 _FLOORS = 0.0, -1e3, -1e4, -5e4, -1e5  # one between each two levels of the probes
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilescope.check.call import Array
 from tilescope.check.faults.fault import Fault, Query, github
 from tilescope.check.faults.fitting import split_borders
 from tilescope.check.faults.host import Cut, Host
 from tilescope.check.faults.trial import answer, by_hand, showcase
 from tilescope.check.walk import State
+from tilescope.kernels.arrays import Array
 
 Partial = tuple[Array, Array]  # a split's output and LSE
 _LOG2_E = float(1 / np.log(2))

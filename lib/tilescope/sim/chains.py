@@ -16,8 +16,8 @@ class StepCosts(NamedTuple):
     waits: list[list[tuple[int, int, float, int]]]  # [stage]: (source, steps back, delay, edge) of each
 
 
-class Walk(NamedTuple):
-    """[step, stage]"""
+class Walked(NamedTuple):
+    """When each stage of a chain ran, and why no sooner. Each is [step, stage]."""
 
     start: Floats
     duration: Floats
@@ -59,7 +59,7 @@ def step_costs(priced: Priced, kind: int, in_tail: bool, first: bool, last: bool
     return StepCosts(busy, waits)
 
 
-def walk(pipeline: Pipeline, steps: list[StepCosts]) -> Walk:
+def walk(pipeline: Pipeline, steps: list[StepCosts]) -> Walked:
     """Each stage starts once its pipe is free, its inputs have arrived and it has a buffer."""
     width, count = len(pipeline.stages), len(steps)
     size = width * count
@@ -82,12 +82,12 @@ def walk(pipeline: Pipeline, steps: list[StepCosts]) -> Walk:
             here = latest[pipe] = step * width + stage
             begin[here], end[here], cause[here], reason[here] = start, start + busy[stage], source, why
     starts, ends = np.array(begin).reshape(count, width), np.array(end).reshape(count, width)
-    return Walk(
+    return Walked(
         starts, ends - starts, np.array(cause).reshape(count, width), np.array(reason).reshape(count, width)
     )
 
 
-def critical_path(walked: Walk) -> Ints:
+def critical_path(walked: Walked) -> Ints:
     """The flat places of the stages that led, one after another, to the last."""
     cause, path = walked.cause.ravel().tolist(), []
     place = int((walked.start + walked.duration).argmax())
