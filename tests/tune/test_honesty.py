@@ -64,7 +64,7 @@ def test_an_accumulating_kernel_starts_from_the_same_values_each_time():
         return 5.0
 
     tuning = tune(SMALL | {"accumulate": True}, kernel, candidates=[A, B])
-    assert len(starts) > 7 and all(np.array_equal(start, starts[0]) for start in starts)
+    assert len(starts) > 5 and all(np.array_equal(start, starts[0]) for start in starts)
     assert tuning.best.tile_m == 16 and reasons(tuning)[32].startswith("Wrong")
 
 
@@ -147,7 +147,7 @@ def test_the_search_corrects_the_simulator_and_its_winner_is_stable():
     assert sum(each.best in first.ties for each in tunings) >= 6
     calls = runs[0][1]
     assert calls.total() < first.ranking.legal / 4
-    assert min(calls.values()) <= 2 < 7 <= calls[first.best]  # losers dropped out early
+    assert min(calls.values()) == 1 and 6 <= calls[first.best]  # losers dropped out early
 
 
 def test_repeats_are_interleaved_and_the_reported_time_is_the_finals():
@@ -158,9 +158,37 @@ def test_repeats_are_interleaved_and_the_reported_time_is_the_finals():
         return schedule.tile_m / 16 + 10 + 100 * (len(order) > 6)
 
     tuning = tune(SMALL, kernel, candidates=[A, B, C])
-    rounds = [tuple(order[at : at + 3]) for at in range(0, len(order), 3)]
+    rounds = [tuple(order[at : at + 3]) for at in range(len(order) - 15, len(order), 3)]
     assert all(sorted(each) == [16, 32, 64] for each in rounds) and len(set(rounds)) > 1
     assert tuning.best_us == 111 and "also ran in 11 us" in wording.disturbance(tuning)
+
+
+def test_one_disturbed_sample_does_not_lose_the_best():
+    sizes, calls = (16, 32, 48, 64, 96, 128, 192, 256), Counter()
+    for best in sizes:
+        calls.clear()
+
+        def kernel(problem, schedule, best=best):
+            calls[schedule.tile_m] += 1
+            return 10.0 if schedule.tile_m != best else 9.0 if calls[best] > 1 else 25.0
+
+        listed = [ts.Schedule(tile_m=size, tile_n=32) for size in sizes]
+        assert tune(LARGE, kernel, candidates=listed, fresh=True).best.tile_m == best
+
+
+def test_noisy_timings_get_more_rounds_and_equals_are_all_ties():
+    listed, counts = [ts.Schedule(tile_m=16 * size, tile_n=32) for size in range(1, 9)], []
+    for spread in 0.002, 0.08:
+        rng, calls = np.random.default_rng(0), Counter()
+
+        def kernel(problem, schedule, rng=rng, calls=calls, spread=spread):
+            calls[schedule.tile_m] += 1
+            return (10 if schedule.tile_m <= 96 else 15) * rng.lognormal(0, spread)
+
+        tuning = tune(LARGE, kernel, candidates=listed, fresh=True)
+        assert {each.tile_m for each in tuning.ties} == set(range(16, 97, 16))
+        counts.append(calls.total())
+    assert counts[0] < counts[1]
 
 
 def test_the_current_config_stays_unless_it_is_beaten():

@@ -129,18 +129,21 @@ class Outcome:
         batch = self.records[schedule].batch if schedule in self.records else 0
         return batch, -1 if schedule == self.current else self._place(schedule) or 0
 
+    def choose(self, phase: str, contenders: Sequence[Schedule], paired: bool) -> Schedule:
+        """The winner by one phase's samples: the preferred one of those level with the fastest."""
+        timings = [self.records[each].times[phase] for each in contenders]
+        level = [contenders[at] for at in tied_for_first(timings, paired, MARGIN / 4, LIKELY)]
+        winner, current = min(level, key=self.preference), self.current
+        is_tied = any(contenders[at] == current for at in tied_for_first(timings, paired))
+        if current and is_tied and self._median(current, phase) <= self._median(winner, phase):
+            return current
+        return winner
+
     def settle(self, phase: str, contenders: Sequence[Schedule], paired: bool) -> None:
         """Names the winner and its ties from one phase's samples."""
         timings = [self.records[each].times[phase] for each in contenders]
         tied = [contenders[at] for at in tied_for_first(timings, paired)]
-        level = [contenders[at] for at in tied_for_first(timings, paired, MARGIN / 4, LIKELY)]
-        winner = min(level, key=self.preference)
-        if (
-            self.current
-            and self.current in tied
-            and (self._median(self.current, phase) <= self._median(winner, phase))
-        ):
-            winner = self.current
+        winner = self.choose(phase, contenders, paired)
         self.final, self.ties = phase, sorted(tied, key=lambda each: each != winner)
 
     def _median(self, schedule: Schedule, phase: str) -> float:

@@ -59,18 +59,27 @@ class Sampler:
 
     def round(self, schedules: Sequence[Schedule], phase: str, repeat: int) -> list[Schedule]:
         """Gives each its `repeat`-th sample, in an order that changes. Returns those that still work."""
-        records = self._outcome.records
         for schedule in random.Random(repeat).sample(list(schedules), len(schedules)):
-            record = records.get(schedule) or Record()
-            if record.reason or len(record.times.get(phase, ())) > repeat:
-                continue
-            sample = self._sample(schedule, phase, repeat)
-            record.reason, records[schedule] = sample.reason, record
-            self.seconds += sample.seconds
-            if sample.time_us:
-                record.times.setdefault(phase, []).append(sample.time_us)
-                record.storage_error = sample.storage_error
-        return [schedule for schedule in schedules if not records[schedule].reason]
+            self._record(schedule, phase, repeat)
+        return [schedule for schedule in schedules if not self._outcome.records[schedule].reason]
+
+    def again(self, schedules: Sequence[Schedule]) -> dict[Schedule, float]:
+        """One more sample of each in the search, however many it has. Those that fail are left out."""
+        records = self._outcome.records
+        for schedule in random.Random(len(records)).sample(list(schedules), len(schedules)):
+            self._record(schedule, SEARCH, len(records.get(schedule, Record()).times.get(SEARCH, ())))
+        return {each: records[each].times[SEARCH][-1] for each in schedules if not records[each].reason}
+
+    def _record(self, schedule: Schedule, phase: str, repeat: int) -> None:
+        record = self._outcome.records.get(schedule) or Record()
+        if record.reason or len(record.times.get(phase, ())) > repeat:
+            return
+        sample = self._sample(schedule, phase, repeat)
+        record.reason, self._outcome.records[schedule] = sample.reason, record
+        self.seconds += sample.seconds
+        if sample.time_us:
+            record.times.setdefault(phase, []).append(sample.time_us)
+            record.storage_error = sample.storage_error
 
     def _sample(self, schedule: Schedule, phase: str, repeat: int) -> Sample:
         if phase not in self._stored:

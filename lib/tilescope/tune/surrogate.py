@@ -19,8 +19,10 @@ _JOINT_ERROR = 0.05  # the part that follows their combination
 _SLOPE_ERROR = 0.35  # by which it may overstate or understate every gap
 _LEVEL_ERROR = 10.0  # its absolute times hardly matter
 _NOISE = 0.025
-_REACH = 1.5  # doublings of a knob over which the error stays alike
+_REACH = 0.9  # doublings of a knob over which the error stays alike
 _OPTIMISM = 1.0  # deviations
+_TRUST = 4  # measurements that the sizes of the errors above count for
+_SCALES = 0.7, 2.0  # of those sizes, that the measurements may show
 _WORST_MISS = 0.4  # a disturbed timing may teach no more than this
 
 
@@ -38,17 +40,18 @@ class Surrogate:
         `times` has what was measured, by place. Each pick counts as made, so the next lies elsewhere.
         """
         known = [place for place in times if place < len(self._prior)]
-        mean = self._prior
+        mean, scale = self._prior, 1.0
         if known:
             misses = np.log([times[place] for place in known]) - self._prior[known]
             misses = (misses - np.median(misses)).clip(None, _WORST_MISS)
             mean = mean + self._weights(known).T @ misses
+            scale = self._error_scale(known, misses)
         picks: list[int] = []
         promise = 0.0
         untried = np.ones(len(mean), bool)
         untried[[place for place in tried if place < len(mean)]] = False
         for _ in range(min(count, int(untried.sum()))):
-            hopes = np.where(untried, mean - _OPTIMISM * self._deviation(known + picks), np.inf)
+            hopes = np.where(untried, mean - scale * _OPTIMISM * self._deviation(known + picks), np.inf)
             picks.append(int(hopes.astype(np.float32).argmin()))
             untried[picks[-1]] = False
             if len(picks) == 1:
@@ -68,11 +71,18 @@ class Surrogate:
                 )
         return np.array([self._columns[place] for place in places])
 
+    def _precision(self, places: list[int]) -> Floats:
+        among = self._covariances(places)[:, places] + _NOISE**2 * np.eye(len(places))
+        return np.asarray(np.linalg.inv(among))
+
     def _weights(self, places: list[int]) -> Floats:
-        covariances = self._covariances(places)
-        among = covariances[:, places] + _NOISE**2 * np.eye(len(places))
         # einsum keeps BLAS asleep: its threads would spin beside the next timing.
-        return np.asarray(np.einsum("ij,jk->ik", np.linalg.inv(among), covariances))
+        return np.asarray(np.einsum("ij,jk->ik", self._precision(places), self._covariances(places)))
+
+    def _error_scale(self, places: list[int], misses: Floats) -> float:
+        """Where the simulator has missed by more than usual, candidates further down may hold the best."""
+        surprise = misses @ self._precision(places) @ misses
+        return float(np.sqrt((surprise + _TRUST) / (len(places) + _TRUST)).clip(*_SCALES))
 
     def _deviation(self, places: list[int]) -> Any:
         if not places:
@@ -90,6 +100,6 @@ def _likeness(values: tuple[Any, ...]) -> tuple[Any, Floats]:
         # A split of 0 is one split longer than any other.
         points = np.array([[log2(value or 2 * max(codes) or 1)] for value in codes])
     else:
-        points = np.eye(len(codes)) / 2  # a switch, or a loop order
+        points = np.eye(len(codes)) / 4  # a switch, or a loop order
     distances = ((points[:, None] - points) ** 2).sum(axis=-1)
     return np.array([codes[value] for value in values]), np.exp(-distances / (2 * _REACH**2))

@@ -9,6 +9,7 @@ from tilescope.sim.pipeline import Floats
 
 MARGIN = 0.02  # a gap smaller than this moves with the placement of the data, so it is never a win
 SURE, LIKELY = 2.33, 1.0  # deviations: wrong 1 time in 100, and 1 in 6
+_MEDIAN_STEP = 0.954  # between two normal draws, in deviations
 
 
 def is_slower(
@@ -45,3 +46,9 @@ def tied_for_first(
     """The places of those that cannot be told from the fastest, which comes first."""
     order = np.argsort(paces(timings, paired), kind="stable").tolist()
     return [at for at in order if not is_slower(timings[at], timings[order[0]], paired, margin, doubt)]
+
+
+def noise(logs: Sequence[Sequence[float]] | Floats) -> float:
+    """The deviation of one log time, from each schedule's repeats. A few disturbed ones change it little."""
+    steps = np.abs(np.concatenate([np.diff(each) for each in logs]))
+    return float(np.median(steps) / _MEDIAN_STEP) if steps.size else 0.0
