@@ -143,8 +143,10 @@ typedef struct {
                      float scale, const int32_t *table, int64_t table_width, float *out, float *lse,
                      ts_trace *);
 
-    /* rows are [count, head, width] with the given stride between heads. write returns 2 if a finite
-     * value overflowed the format. */
+    /* rows are [count, head, width] with the given stride between heads. A write is refused whole or not at
+     * all, so overflows_cache first says whether f16 would store a finite value as infinity. */
+    int (*overflows_cache)(const ts_plane *, const int64_t *slots, int64_t count, const uint8_t *rows,
+                           int32_t format, int64_t stride, int32_t threads);
     int (*write_cache)(const ts_plane *, const int64_t *slots, int64_t count, const uint8_t *rows,
                        int32_t format, int64_t stride, int32_t threads);
     int (*read_cache)(const ts_plane *, const int64_t *slots, int64_t count, float *rows, int64_t stride,

@@ -58,6 +58,32 @@ static bool overflows_f16(const float *values, int width) {
     return v_fold_max(largest, 1)[0] >= 65520.0f;
 }
 
+static int64_t check_part(const void *context, int64_t part) {
+    const transfer *job = context;
+    const ts_plane *plane = job->plane;
+    float *values;
+    uint8_t *codes;
+    if (!row_buffers(plane, &values, &codes)) return OUT_OF_MEMORY;
+    for (int64_t token = job->count * part / job->parts; token < job->count * (part + 1) / job->parts;
+         token++) {
+        for (int64_t head = 0; head < plane->heads && job->slots[token] >= 0; head++) {
+            const uint8_t *source = job->rows + (token * plane->heads + head) * job->stride;
+            FOR_FORMAT(job->format, decode_row, source, plane->width, values)
+            if (overflows_f16(values, plane->width)) *job->overflowed = 1;
+        }
+    }
+    return 0;
+}
+
+/* Returns 2 if so, and 1 if memory ran out. */
+int TARGET(overflows_cache)(const ts_plane *plane, const int64_t *slots, int64_t count, const uint8_t *rows,
+                            int32_t format, int64_t stride, int32_t threads) {
+    if (plane->format != TS_F16 || format == TS_F16) return 0;
+    atomic_int overflowed = 0;
+    transfer job = {plane, slots, count, stride, (uint8_t *)rows, format, threads, &overflowed};
+    return ts_run_tasks(check_part, &job, threads, threads, NULL) ? 1 : 2 * overflowed;
+}
+
 /* A task takes the pages that are `part` modulo `parts`, so that the last write to a slot always wins. */
 static int64_t write_part(const void *context, int64_t part) {
     const transfer *job = context;
@@ -76,7 +102,6 @@ static int64_t write_part(const void *context, int64_t part) {
                 FOR_FORMAT(job->format, decode_row, source, plane->width, values)
                 if (plane->terms) scale_by_token(plane, values, plane_terms(plane, page, head, row));
                 if (plane->channel_scale) scale_by_channel(plane, head, values);
-                if (plane->format == TS_F16 && overflows_f16(values, plane->width)) *job->overflowed = 1;
                 FOR_FORMAT(plane->format, encode_row, values, plane->width, codes)
             }
             copy_row(plane, plane_row(plane, page, head, row), verbatim ? source : codes, true);
@@ -87,9 +112,8 @@ static int64_t write_part(const void *context, int64_t part) {
 
 int TARGET(write_cache)(const ts_plane *plane, const int64_t *slots, int64_t count, const uint8_t *rows,
                         int32_t format, int64_t stride, int32_t threads) {
-    atomic_int overflowed = 0;
-    transfer job = {plane, slots, count, stride, (uint8_t *)rows, format, threads, &overflowed};
-    return ts_run_tasks(write_part, &job, threads, threads, NULL) ? 1 : 2 * overflowed;
+    transfer job = {plane, slots, count, stride, (uint8_t *)rows, format, threads, NULL};
+    return ts_run_tasks(write_part, &job, threads, threads, NULL);
 }
 
 static void read_row(const ts_plane *plane, int64_t slot, int64_t head, float *values, uint8_t *codes,

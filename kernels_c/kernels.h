@@ -23,6 +23,7 @@ INLINE int64_t round_up(int64_t total, int64_t multiple) { return ceil_div(total
 /* The entry points have the types that ts_kernels gives them. */
 #define ENTRY_POINT(name) __typeof__(*((ts_kernels *)0)->name) TARGET(name)
 ENTRY_POINT(attention);
+ENTRY_POINT(overflows_cache);
 ENTRY_POINT(write_cache);
 ENTRY_POINT(read_cache);
 ENTRY_POINT(packed_bytes);

@@ -5,6 +5,7 @@ const ts_kernels TARGET(kernels) = {
     .name = ISA_NAME,
     .panel = PANEL,
     .attention = TARGET(attention),
+    .overflows_cache = TARGET(overflows_cache),
     .write_cache = TARGET(write_cache),
     .read_cache = TARGET(read_cache),
     .packed_bytes = TARGET(packed_bytes),

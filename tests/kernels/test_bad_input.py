@@ -80,3 +80,16 @@ def read_only():
 def test_one_message_names_the_cause(call, message):
     with pytest.raises(ts.InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "int8", "latent_dim": 4, "rope_dtype": "f16"}])
+def test_a_refused_write_stores_nothing(options):
+    kept, parts = cache(**options | {"kv_heads": 1}), 1 if options else 2
+    kept.write([0, 5], *np.ones((parts, 2, 1, 8)))
+    before, rows = kept.read([0, 5]), np.full((parts, 2, 1, 8), 2.0, np.float32)
+    rows[-1, -1, 0, -1] = 1e5
+    with pytest.raises(ValueError, match="past 65504"):
+        kept.write([0, 5], *rows)
+    assert all(map(np.array_equal, kept.read([0, 5]), before))
+    kept.write([0, -1], *rows)  # a skipped slot may hold anything
+    assert (kept.read([0])[0] == 2).all()

@@ -25,10 +25,13 @@ from tilescope.spec.formats import FORMATS
 from tilescope.spec.layouts import CacheSpec
 
 _MAX_PAGES = 2**31 - 1
-_OVERFLOWED = 2  # write_cache's status
+_OVERFLOWED = 2  # overflows_cache's status
 _COPY_WORK = 8  # copying one value takes about as long as this many multiply-adds
 
 Terms = tuple[Any, Any]  # a per-channel scale and offset, either of which may be None
+Write = tuple[
+    str, tuple[Any, ...]
+]  # the name of what the user gave, and write_cache's arguments for one plane
 
 
 class KVCache:
@@ -157,18 +160,14 @@ class KVCache:
             raise InputError("v must be omitted for an MLA cache: its values are part of k")
         if not spec.latent_dim and v is None:
             raise InputError("v is missing; only an MLA cache (latent_dim) or write_keys stores k alone")
-        keys = self._rows("k", k, len(slots), spec.head_dim)
-        values = None if v is None else self._rows("v", v, len(slots), spec.value_dim)
-        self._store("k", slots, keys, self._key_planes)
-        if values is not None:
-            self._store("v", slots, values, self._value_planes)
+        writes = self._writes("k", slots, k, self._key_planes)
+        _store(writes if v is None else writes + self._writes("v", slots, v, self._value_planes))
 
     def write_keys(self, slots: Any, k: Any) -> None:
         """As `write`, but leaves the values as they are."""
         slots = self._checked_slots(slots)
         self._check_writable()
-        keys = self._rows("k", k, len(slots), self._spec.head_dim)
-        self._store("k", slots, keys, self._key_planes)
+        _store(self._writes("k", slots, k, self._key_planes))
 
     def read(self, slots: Any) -> tuple[Array, Array]:
         """The stored (k, v) as float32 [tokens, kv_heads, width]. Slot -1 gives zeros."""
@@ -223,21 +222,14 @@ class KVCache:
                 pass  # C refuses it, unless the value is in a skipped slot
         return contiguous_floats(rows)
 
-    def _store(self, name: str, slots: Array, source: tuple[Array, str], planes: list[Any]) -> None:
-        rows, dtype = source
-        start = ffi.from_buffer(BYTES, rows.view(np.uint8))
-        threads, column = _copy_threads(rows.size), 0
+    def _writes(self, name: str, slots: Array, given: Any, planes: list[Any]) -> list[Write]:
+        rows, dtype = self._rows(name, given, len(slots), sum(plane.width for plane in planes))
+        places, flat = ffi.from_buffer(INT64S, slots), rows.reshape(-1).view(np.uint8)
+        layout, writes = (FORMAT_CODES[dtype], rows.shape[2] * rows.itemsize, _copy_threads(rows.size)), []
         for plane in planes:
-            status = native.build().write_cache(
-                plane, ffi.from_buffer(INT64S, slots), len(slots), start + column * rows.itemsize,
-                FORMAT_CODES[dtype], rows.shape[2] * rows.itemsize, threads,
-            )  # fmt: skip
-            if status == _OVERFLOWED:
-                raise InputError(
-                    f"{name} has values past 65504, which f16 stores as infinity; use bf16 or f32"
-                )
-            native.succeeded(status)
-            column += plane.width
+            writes.append((name, (plane, places, len(slots), ffi.from_buffer(BYTES, flat), *layout)))
+            flat = flat[plane.width * rows.itemsize :]
+        return writes
 
     def _load(self, slots: Array, planes: list[Any]) -> Array:
         width = sum(plane.width for plane in planes)
@@ -252,6 +244,17 @@ class KVCache:
             native.succeeded(status)
             column += plane.width
         return rows
+
+
+def _store(writes: list[Write]) -> None:
+    """A refused write leaves the cache as it was."""
+    build = native.build()
+    for name, arguments in writes:
+        if (status := build.overflows_cache(*arguments)) == _OVERFLOWED:
+            raise InputError(f"{name} has values past 65504, which f16 stores as infinity; use bf16 or f32")
+        native.succeeded(status)
+    for _, arguments in writes:
+        native.succeeded(build.write_cache(*arguments))
 
 
 def _copy_threads(values: int) -> int:

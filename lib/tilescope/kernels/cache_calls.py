@@ -10,8 +10,8 @@ import numpy as np
 from tilescope.kernels import native
 from tilescope.kernels.arrays import F32, Array, integers
 from tilescope.kernels.attention import _remembered_launch
-from tilescope.kernels.cache import KVCache, _copy_threads
-from tilescope.kernels.native import BYTES, FLOATS, FORMAT_CODES, INT32S, INT64S, ffi
+from tilescope.kernels.cache import KVCache, _store
+from tilescope.kernels.native import FLOATS, INT32S, ffi
 from tilescope.spec.problem import Attention
 from tilescope.spec.schedule import Schedule
 
@@ -20,29 +20,18 @@ class WriteCall:
     """`cache.write(slots, k, v)`, after one such call has succeeded."""
 
     def __init__(self, cache: KVCache, k: Array, v: Array) -> None:
-        self.cache, self._k, self._v = cache, k, v
-        self._slots, self._kernel = np.empty(len(k), np.int64), native.build().write_cache
+        self.cache, self._slots = cache, np.empty(len(k), np.int64)
         self._rows = [(np.empty(given.shape, F32), given) for given in (k, v)]
-        slots, planes = ffi.from_buffer(INT64S, self._slots), (*cache._key_planes, *cache._value_planes)
-        self._arguments = [
-            (
-                plane,
-                slots,
-                len(k),
-                ffi.from_buffer(BYTES, rows),
-                FORMAT_CODES["f32"],
-                rows.strides[1],
-                _copy_threads(rows.size),
-            )
-            for plane, (rows, _) in zip(planes, self._rows, strict=True)
+        self._writes = [
+            *cache._writes("k", self._slots, self._rows[0][0], cache._key_planes),
+            *cache._writes("v", self._slots, self._rows[1][0], cache._value_planes),
         ]
 
     def run(self, slots: Any) -> None:
         self._slots[:] = self.cache._checked_slots(slots).reshape(self._slots.shape)
-        for (rows, given), arguments in zip(self._rows, self._arguments, strict=True):
+        for rows, given in self._rows:
             rows[...] = given
-            if self._kernel(*arguments):  # the full call says why
-                self.cache.write(slots, self._k, self._v)
+        _store(self._writes)
 
 
 class AttentionCall:
