@@ -45,6 +45,13 @@ def test_the_largest_problems_still_have_a_sample(fields):
     assert " of " in sample_to_run(make(**fields).problem).note
 
 
+@pytest.mark.parametrize("layer", ["full", "mla"])
+def test_a_sample_of_a_prefill_is_a_prefill(layer):
+    problem = make_experiment(model="deepseek-v3", layer=layer, kv_len="1m", q_len="8k").problem
+    part = sample_to_run(problem).problem
+    assert 16 <= np.max(part.q_len) < np.max(part.kv_len)
+
+
 def test_a_long_prefill_is_checked_at_both_ends():
     problem = make_experiment(model="llama-3.1-8b", kv_len=4096, q_len=4096).problem
     tokens = tokens_to_check(problem, problem.kv_lens)

@@ -14,6 +14,7 @@ from tilescope.spec.layers import Layer
 from tilescope.spec.mla import MlaLayer
 from tilescope.spec.problem import Attention, Matmul, Problem, RowOp, Transfer
 
+_PREFILL_TOKENS = 128  # keys are cut before the new tokens go below this, so that a prefill stays one
 _SHARDED_SIZES = {
     "inner": "inner columns",
     "hidden": "hidden columns",
@@ -85,8 +86,9 @@ def _attention_cuts(problem: Attention) -> Iterator[Cut]:
     longest, most_new = int(problem.kv_lens.max()), int(problem.q_lens.max())
     for name, size, smaller in (
         ("kv_heads", problem.kv_heads, problem.kv_heads // 2),
-        ("q_len", most_new, most_new // 2),
+        ("q_len", most_new, max(most_new // 2, _PREFILL_TOKENS)),
         ("kv_len", longest, max(longest // 2, most_new)),
+        ("q_len", min(most_new, _PREFILL_TOKENS), most_new // 2),
         ("group", problem.group, problem.group // 2),
         ("page_size", problem.page_size, max(longest, 16)),
         ("top_k", problem.top_k or 0, longest + 1),

@@ -25,6 +25,11 @@ class Sample:
     members: Ints  # for each of its sequences, or products, which one of the full problem it is
     note: str  # how it differs from the full problem; empty if it does not
 
+    @property
+    def time_share(self) -> float:
+        """Of the time for checking. What is only a sample anyway should be quick."""
+        return 0.5 if self.note else 1.0
+
 
 @lru_cache(maxsize=1)
 def sample_to_run(full: Problem | Layer) -> Sample:

@@ -37,6 +37,7 @@ class AttentionCase:
         self._problem: Attention = sample.problem
         self._stored = self._problem.as_stored()
         self._members, self._full_lens = sample.members, self._problem.kv_lens
+        self._time_share = sample.time_share
         self._lens = np.column_stack([self._stored.kv_lens, self._stored.q_lens]).tolist()  # as stored
         self._random, self._file = RandomData(experiment.data, experiment.seed), file
         # With per-head compression, each sequence is stored as one for each of its KV heads.
@@ -57,7 +58,7 @@ class AttentionCase:
         self._last = None
 
     def expect(self, rounding: Rounding | None = None, progress: Progress = quiet) -> Expected:
-        tokens = tokens_to_check(self._stored, self._problem.kv_lens.repeat(self._parts))
+        tokens = tokens_to_check(self._stored, self._full_lens.repeat(self._parts), self._time_share)
         report = partial(progress, "Computing the reference")
         expected = expect_attention(self.call, self.originals, tokens, rounding, report)
         self._last = None

@@ -49,7 +49,7 @@ class MatmulCase:
             x = away_from_ties(x, step)
         elif problem.activation_bits == 8:
             x = away_from_ties(x, int8_step(x, problem.symmetric))
-        self.originals = x, w
+        self.originals, self._rows = (x, w), rows_to_check(problem, sample.time_share)
 
         progress("Packing the weights", 0.5)
         if problem.weight_bits > 8:
@@ -61,9 +61,8 @@ class MatmulCase:
         self.call = MatmulCall(problem, stored_x, stored_w, **options)
 
     def expect(self, *, progress: Progress = quiet) -> Expected:
-        rows = rows_to_check(self.call.problem)
         return expect_matmul(
-            self.call, self.originals, rows, lambda share: progress("Computing the reference", share)
+            self.call, self.originals, self._rows, lambda share: progress("Computing the reference", share)
         )
 
 

@@ -92,7 +92,7 @@ class MlaCase(LayerCase):
         self._past = AttentionCase(experiment, replace(sample, problem=layer.attention), progress)
         self._call = call = self._past.call
         problem, random = call.problem, RandomData(experiment.data, experiment.seed)
-        self._tokens = tokens_to_check(problem, problem.kv_lens, _ATTENTION_SHARE)
+        self._tokens = tokens_to_check(problem, problem.kv_lens, _ATTENTION_SHARE * sample.time_share)
         self._expected: Expected | None = None
 
         members = zip(sample.members.tolist(), problem.q_lens.tolist(), strict=True)
