@@ -153,3 +153,15 @@ def test_profiles():
     ]:
         with pytest.raises(ts.InputError, match=message):
             parse_profile(text.replace(old, new).encode(), "mine.toml")
+
+
+def test_a_sharded_matmul_is_told_its_best_number_of_chunks():
+    fields = {"op": "devices", "scheme": "matmul_all_reduce", "machine": "a100"}
+    large = ts.make_experiment(**fields, tokens=8192, hidden=8192, inner=8192, chunks=1)
+    tuning = ts.tune_experiment(large, knobs={"tile_m": 128, "tile_n": 128, "tile_k": 64})
+    assert "Times are of matmul" in tuning.notes[-3] and "the whole layer takes" in tuning.notes[-2]
+    chunks = int(tuning.notes[-1].split()[2])
+    times = [ts.simulate_experiment(tuning.best_experiment.change(chunks=each)) for each in (chunks, 1)]
+    assert times[0].predicted_us < times[1].predicted_us
+    with pytest.raises(ValueError, match="lies in its links"):
+        ts.tune_experiment(ts.make_experiment(op="transfer", collective="all_gather", machine="a100"))

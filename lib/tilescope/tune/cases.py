@@ -12,7 +12,7 @@ from tilescope.spec.experiment import Experiment
 from tilescope.spec.layers import Layer, operation_of
 from tilescope.spec.lengths import parse_integer
 from tilescope.spec.mla import MlaLayer
-from tilescope.spec.problem import Attention, Matmul
+from tilescope.spec.problem import Attention, Matmul, Transfer
 from tilescope.spec.schedule import Schedule
 from tilescope.spec.step_fields import schedule_fields
 from tilescope.tune.profile import Profile, load_profile
@@ -55,6 +55,8 @@ def list_cases(experiment: Experiment, search: Search, profile: Profile, measure
     elif isinstance(experiment.problem, Layer):
         cases = _operations(experiment, experiment.problem, profile, measured_here)
         cases = [case for case in cases if case.is_main or not search.candidates]
+    elif isinstance(experiment.problem, Transfer) and experiment.problem.collective:
+        raise InputError("a collective's time lies in its links, not in a tile; compare algorithms with run")
     elif measured_here and experiment.problem.op == "transfer":
         raise InputError("a transfer has no tile worth tuning on this CPU; give a machine to simulate")
     else:
@@ -150,7 +152,7 @@ def _allowed(case: Case, knobs: dict[str, str], profile: Profile) -> dict[str, l
         extra = [
             each for each in schedule_fields(problem.op) if Schedule.applies(each, problem.op, profile.name)
         ]
-        known = [*target.knobs, *(extra if profile.name in profile.kinds else ())]
+        known = dict.fromkeys([*target.knobs, *(extra if profile.name in profile.kinds else ())])
         if name in fixed:
             raise InputError(f"{name} is fixed at {fixed[name]} in {profile.name}; leave it out")
         if name not in known:

@@ -32,6 +32,7 @@ from tilescope.tune.space import current_schedule
 from tilescope.tune.store import Sample, Session, Store, digest
 from tilescope.tune.trial import Identity
 from tilescope.tune.tuning import Tuning
+from tilescope.tune.whole_layer import layer_notes
 from tilescope.tune.wording import headline
 
 _TABLE_ROUNDS = 7
@@ -76,6 +77,7 @@ class Tuner:
         for outcome in tuning.outcomes if tuning.is_layer else [tuning.main]:
             if not outcome.is_listed:
                 outcome.rewrites = find_rewrites(outcome, progress)
+        tuning.notes += layer_notes(tuning)
         self._save_session("finished", headline(tuning))
         return tuning
 

@@ -149,8 +149,6 @@ def remarks(tuning: Tuning) -> list[str]:
             f"Too large to run here: the times of {first.case.label}{more} are of a sample ({first.sample})."
         )
     main = tuning.main
-    if tuning.is_layer:
-        found.append("Times are sums over the tuned operations, each taken once and on its own.")
     if not tuning.is_measured:
         found.append(_simulation(tuning).error_note)
     for outcome in tuning.outcomes:
