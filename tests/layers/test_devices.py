@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tilescope as ts
-from tilescope.plan.links import plan_links
+from tilescope.plan.links import message_width, plan_links
 from tilescope.run.execution import execute
 from tilescope.run.result import simulate_experiment
 from tilescope.sim import get_machine, simulate, simulate_all
@@ -27,7 +27,7 @@ def carried_out(problem):
             for source, rows in enumerate(own):
                 links.send(rows, source, (source + 1) % count)
         case "broadcast":
-            links.broadcast(whole)
+            links.broadcast(whole.reshape(-1, message_width(problem)))
         case "all_gather":
             links.all_gather(own)
         case "all_to_all":
@@ -53,6 +53,16 @@ def test_bytes_and_rounds_are_the_textbook_ones_for_a_ring(devices, kind, times)
         times * (devices - 1) * 10 + each / 300e3
     )
     assert (found.timeline.start_us + found.timeline.duration_us).max() == pytest.approx(found.predicted_us)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 13])
+@pytest.mark.parametrize("algorithm", ["ring", "direct"])
+@pytest.mark.parametrize("kind", ["all_reduce", "broadcast"])
+def test_the_few_rows_of_a_decode_step_cost_the_textbook_bytes_too(kind, algorithm, rows):
+    fields = {"collective": kind, "algorithm": algorithm, "devices": 8, "rows": rows, "width": 4096}
+    found = simulate(ts.Transfer(dtype="bf16", **fields), machine="h100")
+    assert found.link_bytes == 2 * 7 / 8 * rows * 4096 * 2
+    assert execute(ts.make_experiment(op="transfer", dtype="int8", **fields)).verdict.ok
 
 
 @pytest.mark.parametrize("algorithm", ["ring", "direct"])

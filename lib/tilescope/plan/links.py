@@ -1,6 +1,7 @@
 """The plan of a collective: the rows that each device sends and receives, round by round."""
 
 from dataclasses import dataclass
+from math import gcd
 
 import numpy as np
 
@@ -25,8 +26,21 @@ class LinkPlan:
         return np.asarray(np.maximum(self.sent, self.received).max(axis=1))
 
 
+def message_width(problem: Transfer) -> int:
+    """The columns of the rows that travel.
+
+    An all-reduce or a broadcast may share its tensor out as it likes. If the devices do not divide its rows,
+    as in decode, it cuts each row into pieces, so that no link carries more than the others.
+    """
+    if problem.collective not in ("all_reduce", "broadcast") or problem.shares:
+        return problem.width
+    return problem.width // gcd(problem.width, problem.devices // gcd(problem.devices, problem.rows))
+
+
 def plan_links(problem: Transfer) -> LinkPlan:
-    devices, shares, ring = problem.devices, np.array(problem.row_shares), problem.algorithm == "ring"
+    devices, ring, width = problem.devices, problem.algorithm == "ring", message_width(problem)
+    pieces = problem.width // width
+    shares = np.array(problem.row_shares if pieces == 1 else even_shares(problem.rows * pieces, devices))
     device, hop = np.arange(devices), np.arange(1, devices)[:, None]
     rounds: list[tuple[Ints, Ints]] = []
 
@@ -44,7 +58,6 @@ def plan_links(problem: Transfer) -> LinkPlan:
     if problem.collective == "all_to_all":  # in each round, to the device that is so many places on
         add(shares.reshape(devices, devices)[device, (device + hop) % devices], device - hop)
     if problem.collective == "broadcast":  # scatter, then gather
-        shares = np.array(even_shares(problem.rows, devices))
         add(shares[hop] * (device == 0), device - hop)
     if problem.collective in ("reduce_scatter", "all_reduce"):
         add(shares[(device - hop if ring else device + hop) % devices], source)
@@ -53,6 +66,6 @@ def plan_links(problem: Transfer) -> LinkPlan:
         if problem.collective == "broadcast":  # the first device has it all already
             rows = rows * ((device + (1 if ring else hop)) % devices != 0)
         add(rows, source)
-    row_bytes = FORMATS[problem.dtype].bytes_for(problem.width) + SCALE_BYTES * (problem.dtype == "int8")
+    row_bytes = FORMATS[problem.dtype].bytes_for(width) + SCALE_BYTES * (problem.dtype == "int8")
     sent, received = np.array(rounds).swapaxes(0, 1) * row_bytes
     return LinkPlan(sent, received)

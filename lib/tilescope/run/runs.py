@@ -12,6 +12,7 @@ from tilescope.kernels.collectives import run_collective
 from tilescope.kernels.native import Trace, record_trace
 from tilescope.layers.step import Step
 from tilescope.plan.grid import TASK
+from tilescope.plan.links import message_width
 from tilescope.run.progress import Progress
 from tilescope.run.replay import Replay
 from tilescope.run.steps import Tensors, run_step
@@ -81,9 +82,9 @@ class Runs:
                 continue
             step = steps[name]
             if isinstance(step.problem, Transfer) and step.peers:
-                arrived = run_collective(step.problem, self.contributions(step))
-                for peer, rows in zip(step.peers, arrived, strict=True):
-                    results[peer] = self.shards[peer][name] = rows
+                sent = [rows.reshape(-1, message_width(step.problem)) for rows in self.contributions(step)]
+                for peer, rows in zip(step.peers, run_collective(step.problem, sent), strict=True):
+                    results[peer] = self.shards[peer][name] = rows.reshape(-1, step.problem.width)
             else:  # an operation by itself has no next kernel, so it stores its result in its own format
                 results[device] = run_step(step, self.shards[device], self._threads, wide=len(steps) > 1)
         return results[self.device]
