@@ -42,18 +42,18 @@ def test_taking_many_steps_at_once_changes_nothing(monkeypatch, settings):
         np.testing.assert_allclose(
             getattr(quick.outcomes, name), getattr(slow.outcomes, name), rtol=1e-3, equal_nan=False
         )
-    assert quick.devices[0].steps == slow.devices[0].steps
-    assert quick.devices[0].preemptions == slow.devices[0].preemptions >= ("pages" in settings)
-    assert quick.devices[0].output_tokens == CHAT.outputs.sum()
+    assert quick.replicas[0].steps == slow.replicas[0].steps
+    assert quick.replicas[0].preemptions == slow.replicas[0].preemptions >= ("pages" in settings)
+    assert quick.replicas[0].output_tokens == CHAT.outputs.sum()
 
 
 @pytest.mark.parametrize(("model", "drafts"), [("llama-3.1-8b", 0), ("gemma-2-9b", 3)])
 def test_steps_read_off_the_ladders_cost_what_the_simulator_says(model, drafts):
     scenario = make_scenario(model, "a100", draft_tokens=drafts, draft_cost=0)
-    (device,) = set_up(generate_trace(Workload(requests=60, prompt_tokens=1500)), scenario)[1]
+    (replica,) = set_up(generate_trace(Workload(requests=60, prompt_tokens=1500)), scenario)[1]
     steps = [
-        describe_step(scenario, device, batch, seconds, batch.steps // 2)
-        for number, (batch, seconds) in enumerate(device.batches())
+        describe_step(scenario, replica, batch, seconds, batch.steps // 2)
+        for number, (batch, seconds) in enumerate(replica.batches())
         if number % 41 == 0
     ]
     ratios = np.array([step.replayed_us / sum(us for *_, us in step.parts) for step in steps])
@@ -133,8 +133,8 @@ def test_each_idea_pays_where_it_should():
     assert plain["cached_prompt_tokens"] == plain["reusable_prompt_tokens"] == 56 * 256
     assert uncached["prefix_hit_rate"] == 0
     assert uncached["ttft_ms_mean"] > plain["ttft_ms_mean"]
-    assert figures(cache_dtype="fp8")["devices"][0]["pages"] == pytest.approx(
-        plain["devices"][0]["pages"] * 256 / 132, abs=2
+    assert figures(cache_dtype="fp8")["replicas"][0]["pages"] == pytest.approx(
+        plain["replicas"][0]["pages"] * 256 / 132, abs=2
     )
 
 
@@ -167,7 +167,7 @@ def test_classes_get_their_own_models_limits_and_samples():
         ("qwen3-0.6b", short.sum()), ("llama-3.1-8b", (~short).sum()),
     ]  # fmt: skip
     assert found["output_tokens"] == 15 * short.sum() + CHAT.outputs[~short].sum()
-    assert found["devices"][1]["page_copies"] == 2 * (CHAT.prompts[short] % 16 > 0).sum()
+    assert found["replicas"][1]["page_copies"] == 2 * (CHAT.prompts[short] % 16 > 0).sum()
 
 
 def test_costs():

@@ -3,8 +3,7 @@ import pytest
 
 import tilescope as ts
 from tilescope.serving.pricing import Pricer, price_parts
-from tilescope.serving.sharding import typical_rows
-from tilescope.serving.step import Lengths, ServedModel
+from tilescope.serving.step import Lengths, ServedModel, typical_rows
 from tilescope.sim import get_machine
 from tilescope.spec.models import load_model
 

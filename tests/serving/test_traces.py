@@ -1,10 +1,12 @@
 import json
 import tracemalloc
+from datetime import datetime, timedelta
 
 import numpy as np
+import polars as pl
 import pytest
 
-from tilescope.serving import trace_files
+from tilescope.serving import trace_files, trace_frames, trace_rows
 from tilescope.serving.classes import load_classes, parse_classes, route
 from tilescope.serving.keys import block_page_keys
 from tilescope.serving.settings import Policy
@@ -13,6 +15,7 @@ from tilescope.serving.workload import Workload, generate_trace
 from tilescope.spec.errors import InputError
 
 PLAIN = "arrival_s,input_tokens,output_tokens\n"
+AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 
 
 def objects(*records):
@@ -121,6 +124,17 @@ def test_a_page_of_a_trace_is_known_by_every_block_up_to_its_end():
         (PLAIN + "# a note\n#DIV/0!,1,1\n", "line 3: arrival_s is '#DIV/0!'"),
         (PLAIN + "0,1\n", "line 2: output_tokens is empty"),
         (PLAIN + "0,1.5,1\n", "line 2: input_tokens is '1.5'"),
+        (
+            PLAIN.replace(",", ";") + "825;1;1\n1.235;1;1\n",
+            "line 3: arrival_s is '1.235', whose '.' may part",
+        ),
+        ("timestamp,input_tokens,output_tokens\n5,1,1\n", "whose unit is not known"),
+        (PLAIN + "1700000000000,1,1\n", "is a Unix time in ms"),
+        (
+            AZURE + "2024-01-02 10:00Z,1,1\n2024-01-02 10:01,1,1\n",
+            "line 3: .* only some rows name a time zone",
+        ),
+        (objects(mooncake(0, 4096, 1, range(256))), "too many hash_ids for blocks of 512"),
         (PLAIN, "holds no requests"),
         ("", "has no header"),
         ("arrival_s,input_tokens\n0,1\n", "no column output_tokens"),
@@ -154,6 +168,61 @@ def test_a_long_trace_is_read_in_parts_and_kept_small(read, tmp_path, monkeypatc
     assert trace.lines.tolist() == list(range(3, 5003))
     assert trace.prompts.tolist() == list(range(1, 5001))
     assert peak < 80 * len(trace)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%Y-%m-%d %H:%M:%S",
+        "%Y-%m-%dT%H:%M:%S+02:00",
+        "%d.%m.%Y %H:%M:%S",
+        "%m/%d/%y %I:%M:%S %p",
+        "%d %b %Y %X",
+    ],
+)
+def test_dates_are_read_alike_in_the_first_part_and_in_later_ones(read, monkeypatch, form):
+    monkeypatch.setattr(trace_files, "_PART_CHARACTERS", 600)
+    seconds = list(range(0, 200_000, 3001))
+    times = [(datetime(2023, 12, 30, 22) + timedelta(seconds=gap)).strftime(form) for gap in seconds]
+    rows = [f"{time},5,6\r\n" + "\r\n" * (row == 40) for row, time in enumerate(times)]
+    trace = read(AZURE + "".join(rows))
+    assert trace.arrivals.tolist() == seconds
+    assert trace.lines[[0, 40, 41, -1]].tolist() == [2, 42, 44, len(rows) + 2]
+
+
+def test_parquet_is_read_as_its_text_is(tmp_path, monkeypatch):
+    monkeypatch.setattr(trace_frames, "_FIRST_ROWS", 2)
+    times = [datetime(2024, 5, 12, 23, 59, 58) + timedelta(seconds=1.25 * row) for row in range(5)]
+    frame = pl.DataFrame({"TIMESTAMP": times, "Context Tokens": range(1, 6), "Generated Tokens": 7})
+    frame.write_parquet(tmp_path / "trace")
+    trace = read_trace(tmp_path / "trace")
+    assert (trace.arrivals.tolist(), trace.prompts.tolist()) == ([0, 1.25, 2.5, 3.75, 5], [1, 2, 3, 4, 5])
+    (tmp_path / "trace").write_bytes(b"PAR1 cut short")
+    with pytest.raises(InputError, match="as Parquet"):
+        read_trace(tmp_path / "trace")
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "text", "message"),
+    [
+        (trace_files, "MAX_TRACE_BYTES", PLAIN, "the limit for this kind of file"),
+        (trace_rows, "MAX_REQUESTS", PLAIN + "0,1,1\n" * 4, "over 3 requests"),
+        (trace_rows, "MAX_BLOCK_IDS", objects(mooncake(0, 2048, 1, range(4))), "over 3 hash_ids"),
+    ],
+)
+def test_a_trace_past_a_limit_is_refused(read, monkeypatch, module, limit, text, message):
+    monkeypatch.setattr(module, limit, 3)
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+def test_the_busiest_stretch_is_by_tokens_and_rounds_of_a_trace_share_nothing(read):
+    rows = zip([0, 1, 2, 10, 12, 14, 30], [9, 9, 9, 600, 600, 600, 9], strict=True)
+    busiest = read(objects(*(mooncake(1000 * at, prompt, 1, [1]) for at, prompt in rows))).busiest(3)
+    assert (busiest.lines.tolist(), busiest.reusable_tokens()) == ([4, 5, 6], 1024)
+    twice = busiest.repeated(6)
+    assert twice.arrivals.tolist() == [0, 2, 4, 6, 8, 10]
+    assert twice.blocks[2] == twice.blocks[0] != twice.blocks[3] == twice.blocks[5]
 
 
 def test_a_request_is_routed_by_name_then_by_length():

@@ -1,6 +1,5 @@
 """A Llama-family checkpoint, from a folder or the Hugging Face Hub. No code of the checkpoint's is run."""
 
-import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,11 +11,12 @@ from safetensors import SafetensorError, safe_open
 
 from tilescope.kernels.arrays import FLOAT_FORMATS, Array
 from tilescope.spec.errors import InputError
-from tilescope.spec.models import Model, load_model
-from tilescope.spec.models.sources import _HUB_NAME
+from tilescope.spec.models import Model, load_hub_model, load_model
+from tilescope.spec.reading import about, parse_json, read_bytes
 
 DEFAULT_CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSTALL = "install the model extra: uv sync --extra model"
+_MAX_JSON_BYTES = 1 << 28  # the largest tokenizers take a tenth of this
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _HUB_FILES = [
     *(
@@ -98,13 +98,12 @@ def open_checkpoint(source: str | os.PathLike[str] = DEFAULT_CHECKPOINT) -> Chec
 
 def hub_checkpoint(name: str) -> Checkpoint:
     """It never takes the name for a path, so a page may pass on a visitor's text."""
-    if not _HUB_NAME.fullmatch(name):
-        raise InputError(f"{name[:60]!r} is neither a folder nor a Hub name, which is written owner/model")
     try:
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
     except ImportError:
         raise InputError(f"to fetch {name} from the Hugging Face Hub, {INSTALL}") from None
+    load_hub_model(name)  # it checks the name, and says why the Hub does not give a model
     if not os.isatty(2):
         disable_progress_bars()
     try:
@@ -122,10 +121,11 @@ def hub_checkpoint(name: str) -> Checkpoint:
 
 def read_settings(path: Path) -> dict[str, Any]:
     """One of a checkpoint's JSON files; empty if it has none."""
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (OSError, ValueError, TypeError, RecursionError):
-        raise InputError(f"{path} is not a JSON object; download it again") from None
+    if not path.exists():
+        return {}
+    content = read_bytes(path, _MAX_JSON_BYTES)
+    with about(path):
+        return parse_json(content, "the file as it was published")
 
 
 def _read_model(folder: Path, name: str) -> Model:

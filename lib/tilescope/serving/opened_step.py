@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from tilescope.run.progress import Progress, quiet
-from tilescope.serving.device import Device, lengths_of
 from tilescope.serving.pricing import price_parts
-from tilescope.serving.replay import run_devices, set_up
+from tilescope.serving.replay import run_replicas, set_up
+from tilescope.serving.replica import Replica, lengths_of
 from tilescope.serving.scenario import Scenario
 from tilescope.serving.sequence import Batch
 from tilescope.serving.step import Lengths, Part, reach
@@ -33,15 +33,15 @@ def open_step(
     scenario: Scenario,
     number: int | None = None,
     time: float | None = None,
-    device: int = 0,
+    replica: int = 0,
     progress: Progress = quiet,
 ) -> OpenedStep:
     """Finds a step by its number, from 0; or the first that has not ended at a time, in seconds."""
-    devices = set_up(trace, scenario)[1]
-    if not 0 <= device < len(devices):
-        raise InputError(f"device is {device}, but must be from 0 to {len(devices) - 1}")
-    chosen = devices[device]
-    for batch, seconds in run_devices([chosen], progress):
+    replicas = set_up(trace, scenario)[1]
+    if not 0 <= replica < len(replicas):
+        raise InputError(f"replica is {replica}, but must be from 0 to {len(replicas) - 1}")
+    chosen = replicas[replica]
+    for batch, seconds in run_replicas([chosen], progress):
         if number is not None:
             ahead = number - chosen.log.steps
         elif (wanted_time := time or 0) < chosen.now + seconds:
@@ -54,9 +54,11 @@ def open_step(
     raise InputError(f"the replay has {chosen.log.steps:,} steps, counted from 0, and no {wanted}")
 
 
-def describe_step(scenario: Scenario, device: Device, batch: Batch, seconds: float, ahead: int) -> OpenedStep:
+def describe_step(
+    scenario: Scenario, replica: Replica, batch: Batch, seconds: float, ahead: int
+) -> OpenedStep:
     """A batch may stand for several steps in a row, of which this is number `ahead`."""
-    served, settings, chunks = device.served, device.settings, batch.everything()
+    served, settings, chunks = replica.served, replica.settings, batch.everything()
     lengths = [Lengths(q_len, kv_len + ahead, sampled) for q_len, kv_len, sampled in map(lengths_of, chunks)]
     q_lens, kv_lens, _ = zip(*lengths, strict=True)
     reaches, experiments = [reach(kind) for kind in served.table_kinds()], {}
@@ -68,7 +70,7 @@ def describe_step(scenario: Scenario, device: Device, batch: Batch, seconds: flo
             for chunk, kv_len in zip(chunks, kv_lens, strict=True)
         ]
         if kind.chunk:  # pages before the chunk are gone, which only a window's table may say
-            table = _with_stand_ins(table, device.scheduler.pool.pages)
+            table = _with_stand_ins(table, replica.scheduler.pool.pages)
         paged = settings.batching == "continuous"
         experiments[f"{kind.name} attention"] = Experiment(
             problem=problem if paged else problem.replace(cache="contiguous"),
@@ -81,8 +83,8 @@ def describe_step(scenario: Scenario, device: Device, batch: Batch, seconds: flo
             experiments.setdefault(name, Experiment(problem=other, machine=scenario.machine))
     times = price_parts(parts, get_machine(scenario.machine)).tolist()
     return OpenedStep(
-        number=device.log.steps + ahead,
-        start_s=device.now + seconds * ahead / batch.steps,
+        number=replica.log.steps + ahead,
+        start_s=replica.now + seconds * ahead / batch.steps,
         replayed_us=1e6 * seconds / batch.steps,
         requests=[chunk.sequence.request for chunk in chunks],
         lengths=[(*one,) for one in lengths],

@@ -9,6 +9,7 @@ from typing import Any, get_args
 import numpy as np
 import safetensors.numpy
 
+from tilescope.check.reference import softmax
 from tilescope.kernels.arrays import Array
 from tilescope.kernels.cache import KVCache
 from tilescope.run.progress import Progress, quiet
@@ -109,13 +110,6 @@ def compare_formats(
     return found
 
 
-def _softmax(logits: Array) -> tuple[Array, float]:
-    """Of one row, with the natural log of its sum."""
-    weights = np.exp(logits - logits.max())
-    total = weights.sum(dtype=np.float64)
-    return weights / np.float32(total), float(logits.max() + np.log(total))
-
-
 def _score(
     tokens: Sequence[int], reference: list[Array], pieces: Iterator[Array]
 ) -> tuple[float, float, float]:
@@ -123,9 +117,9 @@ def _score(
     for position, (exact, ours) in enumerate(
         zip(chain(*reference), chain.from_iterable(pieces), strict=True), 1
     ):
-        (chances, exact_sum), our_sum = _softmax(exact), _softmax(ours)[1]
-        surprise += our_sum - float(ours[tokens[position]]) if position < len(tokens) else 0
-        divergence += float((chances * (exact - ours)).sum(dtype=np.float64)) - exact_sum + our_sum
+        (chances, _), (exact_sum, our_sum) = softmax(np.array([exact, ours], np.float64))
+        surprise += float(our_sum - ours[tokens[position]]) if position < len(tokens) else 0
+        divergence += float((chances * (exact - ours)).sum() - exact_sum + our_sum)
         same += int(exact.argmax() == ours.argmax())
     return float(np.exp(surprise / (position - 1))), max(divergence / position, 0.0), same / position
 

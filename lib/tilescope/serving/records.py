@@ -1,4 +1,4 @@
-"""What a replay keeps: a few numbers for each request, and a bounded history of each device."""
+"""What a replay keeps: a few numbers for each request, and a bounded history of each replica."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,7 +27,7 @@ class Outcomes:
     prompt: NDArray[np.int32]  # with its class's retrieved context
     output: NDArray[np.int32]  # of each sample, within its class's limit
     classes: NDArray[np.int16]  # places among the scenario's; one past the last is STANDARD
-    device: NDArray[np.int32]  # places among the replay's
+    replica: NDArray[np.int32]  # places among the replay's
 
     def take(self, chosen: Any) -> "Outcomes":
         return Outcomes(**{name: array[chosen] for name, array in vars(self).items()})
@@ -75,7 +75,7 @@ class History:
 
 
 @dataclass(eq=False)
-class DeviceLog:
+class ReplicaLog:
     """The totals and the history of one replica of one model."""
 
     name: str

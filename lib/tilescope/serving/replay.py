@@ -1,4 +1,4 @@
-"""Replays a trace in simulation: routes its requests to devices, and runs each to the end."""
+"""Replays a trace in simulation: routes its requests to replicas, and runs each to the end."""
 
 import time
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ import numpy as np
 
 from tilescope.run.progress import Progress, quiet
 from tilescope.serving.classes import STANDARD, route
-from tilescope.serving.device import Device
-from tilescope.serving.records import DeviceLog, Outcomes
+from tilescope.serving.records import Outcomes, ReplicaLog
+from tilescope.serving.replica import Replica
 from tilescope.serving.scenario import Scenario
 from tilescope.serving.sequence import Batch
 from tilescope.serving.trace import MAX_SECONDS, Trace
@@ -21,12 +21,12 @@ _SECONDS_BEFORE_FORECAST = 5
 
 @dataclass(frozen=True, eq=False)
 class Replayed:
-    """What happened to each request, and on each device."""
+    """What happened to each request, and on each replica."""
 
     trace: Trace
     scenario: Scenario
     outcomes: Outcomes
-    devices: list[DeviceLog]
+    replicas: list[ReplicaLog]
 
     @property
     def seconds(self) -> float:
@@ -37,27 +37,27 @@ class Replayed:
     def devices_paid(self) -> int:
         """Every replica of every model that got a request, busy or not."""
         serving = self.scenario.serving
-        return len({device.model for device in self.devices}) * serving.replicas * serving.tensor_parallel
+        return len({replica.model for replica in self.replicas}) * serving.replicas * serving.tensor_parallel
 
 
 def replay(trace: Trace, scenario: Scenario, progress: Progress = quiet) -> Replayed:
     """Serves the whole trace. `summarise` turns the result into figures."""
-    outcomes, devices = set_up(trace, scenario)
-    for _ in run_devices(devices, progress):
+    outcomes, replicas = set_up(trace, scenario)
+    for _ in run_replicas(replicas, progress):
         pass
-    return Replayed(trace, scenario, outcomes, [device.log for device in devices])
+    return Replayed(trace, scenario, outcomes, [replica.log for replica in replicas])
 
 
-def run_devices(devices: list[Device], progress: Progress) -> Iterator[tuple[Batch, float]]:
-    """Each device's batches with their seconds, one device after another, reporting progress."""
-    began, done, requests = time.monotonic(), 0, sum(device.requests for device in devices)
-    for device in devices:
-        for number, priced in enumerate(device.batches()):
+def run_replicas(replicas: list[Replica], progress: Progress) -> Iterator[tuple[Batch, float]]:
+    """Each replica's batches with their seconds, one replica after another, reporting progress."""
+    began, done, requests = time.monotonic(), 0, sum(replica.requests for replica in replicas)
+    for replica in replicas:
+        for number, priced in enumerate(replica.batches()):
             if not number % _BATCHES_PER_REPORT:
-                share = (done + device.taken) / requests
+                share = (done + replica.taken) / requests
                 progress(_stage(time.monotonic() - began, share), share)
             yield priced
-        done += device.requests
+        done += replica.requests
 
 
 def _stage(seconds: float, share: float) -> str:
@@ -67,8 +67,8 @@ def _stage(seconds: float, share: float) -> str:
     return f"Replaying, {minutes_left:,.0f} min to go (set a duration to replay a part)"
 
 
-def set_up(trace: Trace, scenario: Scenario) -> tuple[Outcomes, list[Device]]:
-    """Outcomes that are still empty, and each device that gets a request; the main model's come first."""
+def set_up(trace: Trace, scenario: Scenario) -> tuple[Outcomes, list[Replica]]:
+    """Outcomes that are still empty, and each replica that gets a request; the main model's come first."""
     serving, classes = scenario.serving, (*scenario.classes, STANDARD)
     if trace.seconds / serving.load > MAX_SECONDS:
         raise InputError(f"at a load of {serving.load:g}, the requests would take over 30 years; raise it")
@@ -83,14 +83,14 @@ def set_up(trace: Trace, scenario: Scenario) -> tuple[Outcomes, list[Device]]:
         prompt=trace.prompts + context[chosen],
         output=trace.outputs.clip(1, limit[chosen]),  # reading a prompt always gives one token
         classes=chosen,
-        device=np.zeros(len(trace), np.int32),
+        replica=np.zeros(len(trace), np.int32),
     )
     models = [found.model or scenario.model for found in classes]
-    devices: list[Device] = []
+    replicas: list[Replica] = []
     for model in dict.fromkeys([scenario.model, *models]):
         requests = np.flatnonzero(np.array([other == model for other in models])[chosen])
-        for replica in range(min(serving.replicas, len(requests))):
-            own = requests[replica :: serving.replicas]
-            outcomes.device[own] = len(devices)
-            devices.append(Device(scenario, model, replica, trace, outcomes, own))
-    return outcomes, devices
+        for number in range(min(serving.replicas, len(requests))):
+            own = requests[number :: serving.replicas]
+            outcomes.replica[own] = len(replicas)
+            replicas.append(Replica(scenario, model, number, trace, outcomes, own))
+    return outcomes, replicas

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilescope.serving.classes import STANDARD
-from tilescope.serving.records import DeviceLog, Outcomes
+from tilescope.serving.records import Outcomes, ReplicaLog
 from tilescope.serving.replay import Replayed
 from tilescope.sim import get_machine
 from tilescope.spec.models import Model
 
 _PERCENTILES = (50, 90, 99)
 STATISTICS = ("mean", *(f"p{percentile}" for percentile in _PERCENTILES))
-LATENCIES = {"ttft_ms": "First token", "tpot_ms": "Per output token", "latency_ms": "Whole request"}
+LATENCIES = {"ttft_ms": "First token", "tpot_ms": "Per token", "latency_ms": "Whole request"}
 _FEW_REQUESTS = 100  # too few to draw conclusions from
 _OVERLOAD = 1.1  # the queue outlasts the arrivals by this factor
 _MILLION, _HOUR, _DAY = 1e6, 3600, 86400
@@ -23,14 +23,19 @@ _MILLION, _HOUR, _DAY = 1e6, 3600, 86400
 
 def summarise(replayed: Replayed) -> dict[str, Any]:
     """The keys of `tilescope replay --json`. A figure that has no value, for want of requests, is None."""
-    trace, outcomes, devices, seconds = replayed.trace, replayed.outcomes, replayed.devices, replayed.seconds
+    trace, outcomes, replicas, seconds = (
+        replayed.trace,
+        replayed.outcomes,
+        replayed.replicas,
+        replayed.seconds,
+    )
     finished = ~np.isnan(outcomes.finish)
     computed = int((~np.isnan(outcomes.admitted)).sum())
 
     def total(name: str) -> Any:
-        return sum(getattr(device, name) for device in devices)
+        return sum(getattr(replica, name) for replica in replicas)
 
-    refusals = sorted(refusal for device in devices for refusal in device.refusals)
+    refusals = sorted(refusal for replica in replicas for refusal in replica.refusals)
     return {
         "trace": trace.name,
         "format": trace.format,
@@ -50,11 +55,11 @@ def summarise(replayed: Replayed) -> dict[str, Any]:
         "prefix_hit_rate": _ratio(total("reused_tokens"), total("admitted_tokens")),
         "result_hit_rate": (int(finished.sum()) - computed) / len(trace),
         "draft_acceptance": _ratio(total("accepted"), total("drafted")),
-        "waste": _waste(devices),
+        "waste": _waste(replicas),
         "preemptions": total("preemptions"),
         "steps": total("steps"),
         **costs(replayed, seconds),
-        "devices": [_device(device, seconds) for device in devices],
+        "replicas": [_replica(replica, seconds) for replica in replicas],
         "classes": _classes(replayed),
         "notes": _notes(replayed),
     }
@@ -62,18 +67,18 @@ def summarise(replayed: Replayed) -> dict[str, Any]:
 
 def costs(replayed: Replayed, seconds: float) -> dict[str, float | None]:
     """The bill, if the devices are paid for this long."""
-    prices, outcomes, devices = replayed.scenario.prices, replayed.outcomes, replayed.devices
+    prices, outcomes, replicas = replayed.scenario.prices, replayed.outcomes, replayed.replicas
     finished = ~np.isnan(outcomes.finish)
     samples = np.array([found.samples for found in (*replayed.scenario.classes, STANDARD)])[outcomes.classes]
     inputs = int(outcomes.prompt[finished].sum(dtype=np.int64))
     outputs = int((outcomes.output * samples)[finished].sum())
     serving, busy_by_model = replayed.scenario.serving, defaultdict[Model, float](float)
-    for device in devices:
-        busy_by_model[device.model] += device.busy_seconds
+    for replica in replicas:
+        busy_by_model[replica.model] += replica.busy_seconds
     bill = replayed.devices_paid * prices.device_hour * seconds / _HOUR
     api_bill = api_cost(inputs, outputs, prices.api_input, prices.api_output)
     busy = sum(busy_by_model.values())
-    for_prompts = bill * sum(device.prompt_seconds for device in devices) / (busy or 1)
+    for_prompts = bill * sum(replica.prompt_seconds for replica in replicas) / (busy or 1)
     days = int(finished.sum()) / prices.requests_per_day
     # A day's requests need whole devices for the whole day, however few they are.
     rented = sum(max(1, math.ceil(own / (days or 1) / _DAY)) for own in busy_by_model.values())
@@ -104,31 +109,31 @@ def _counts_and_latencies(outcomes: Outcomes) -> dict[str, Any]:
     return figures
 
 
-def _waste(devices: list[DeviceLog]) -> float | None:
+def _waste(replicas: list[ReplicaLog]) -> float | None:
     """The share of the slots in held pages, over time, that hold no token."""
     unused = held = 0.0
-    for device in devices:
-        history = device.history
+    for replica in replicas:
+        history = replica.history
         unused += history.column("unused_slots").sum() * history.interval
         pages = history.column("live") + history.column("shared")
-        held += pages.sum() * device.settings.page_size * history.interval
+        held += pages.sum() * replica.settings.page_size * history.interval
     return _ratio(unused, held)
 
 
-def _device(device: DeviceLog, seconds: float) -> dict[str, Any]:
+def _replica(replica: ReplicaLog, seconds: float) -> dict[str, Any]:
     return {
-        "name": device.name,
-        "model": device.model.name,
-        "weight_bytes": device.weight_bytes,
-        "cache_bytes": device.cache_bytes,
-        "peak_cache_bytes": device.peak_cache_bytes,
-        "pages": device.settings.pages,
-        "page_size": device.settings.page_size,
-        "peak_pages": -(-device.peak_pages // device.tables),
-        "page_copies": device.page_copies,
-        "steps": device.steps,
-        "mean_batch": _ratio(device.sequence_steps, device.steps),
-        "busy": _ratio(device.busy_seconds, seconds),
+        "name": replica.name,
+        "model": replica.model.name,
+        "weight_bytes": replica.weight_bytes,
+        "cache_bytes": replica.cache_bytes,
+        "peak_cache_bytes": replica.peak_cache_bytes,
+        "pages": replica.settings.pages,
+        "page_size": replica.settings.page_size,
+        "peak_pages": -(-replica.peak_pages // replica.tables),
+        "page_copies": replica.page_copies,
+        "steps": replica.steps,
+        "mean_batch": _ratio(replica.sequence_steps, replica.steps),
+        "busy": _ratio(replica.busy_seconds, seconds),
     }
 
 
@@ -152,7 +157,7 @@ def _notes(replayed: Replayed) -> list[str]:
         notes.append(
             "Requests came faster than they were served, so the queue grew; more replicas would help."
         )
-    for model in dict.fromkeys(device.model for device in replayed.devices):
+    for model in dict.fromkeys(replica.model for replica in replayed.replicas):
         if (scenario.serving.pages or 0) > (fit := scenario.pages_that_fit(model)):
             notes.append(f"Only about {fit:,} pages would fit beside {model.name}'s weights.")
         if model.experts:

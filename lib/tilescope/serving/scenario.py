@@ -18,7 +18,7 @@ _RUNTIME_BYTES = 1 << 29  # assumed: the driver's context, libraries' workspaces
 
 
 class Scenario(Value):
-    """What a trace is replayed on. Each model that the classes name gets devices of its own."""
+    """What a trace is replayed on. Each model that the classes name gets replicas of its own."""
 
     model: Model
     machine: Machine | str = knob("h100", "The machine that is simulated")

@@ -1,6 +1,4 @@
-"""A model's shapes as one device of several holds them, and the rows that its experts get."""
-
-import numpy as np
+"""A model's shapes as one device of several holds them."""
 
 from tilescope.spec.links import check_split, even_shares
 from tilescope.spec.models import LayerKind, Model
@@ -45,18 +43,3 @@ def _shard_kind(kind: LayerKind, devices: int) -> LayerKind:
             n //= devices
         matmuls.append((name, n, k))
     return kind.replace(heads=kind.heads // devices, kv_heads=kv_heads, matmuls=matmuls)
-
-
-def typical_rows(tokens: int, per_token: int, experts: int) -> tuple[int, ...]:
-    """The rows of each expert if tokens choose at random: evenly spaced quantiles of a binomial count."""
-    chance = per_token / experts
-    if chance >= 1:
-        return (tokens,) * experts
-    counts = np.arange(tokens)
-    log_odds = np.append(0, np.log((tokens - counts) / (counts + 1) * chance / (1 - chance)).cumsum())
-    below = np.exp(log_odds - log_odds.max()).cumsum()
-    rows = np.searchsorted(below, (np.arange(experts) + 0.5) / experts * below[-1])[::-1].copy()
-    # The quantiles add up to nearly all the rows; the busiest experts make up the difference.
-    missing = tokens * per_token - int(rows.sum())
-    rows[: abs(missing)] += np.sign(missing)
-    return tuple(rows.tolist())

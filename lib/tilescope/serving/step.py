@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilescope.layers.llama import weight_matmul
-from tilescope.serving.sharding import shard_model, typical_rows
+from tilescope.serving.sharding import shard_model
 from tilescope.spec.formats import FormatName
 from tilescope.spec.models import LayerKind, Model
 from tilescope.spec.problem import Attention, Matmul, MatmulFormat, Problem, RowOp, Transfer
@@ -154,6 +156,21 @@ class ServedModel:
                 yield Part(name, weight_matmul(rows, *shapes[name], self.weights, **groups), layers)
             activation = RowOp(kind="activation", rows=rows, width=shapes[name][1], gated=gated)
             yield Part(prefix + "activation", activation, layers)
+
+
+def typical_rows(tokens: int, per_token: int, experts: int) -> tuple[int, ...]:
+    """The rows of each expert if tokens choose at random: evenly spaced quantiles of a binomial count."""
+    chance = per_token / experts
+    if chance >= 1:
+        return (tokens,) * experts
+    counts = np.arange(tokens)
+    log_odds = np.append(0, np.log((tokens - counts) / (counts + 1) * chance / (1 - chance)).cumsum())
+    below = np.exp(log_odds - log_odds.max()).cumsum()
+    rows = np.searchsorted(below, (np.arange(experts) + 0.5) / experts * below[-1])[::-1].copy()
+    # The quantiles add up to nearly all the rows; the busiest experts make up the difference.
+    missing = tokens * per_token - int(rows.sum())
+    rows[: abs(missing)] += np.sign(missing)
+    return tuple(rows.tolist())
 
 
 def reach(kind: LayerKind) -> int | None:

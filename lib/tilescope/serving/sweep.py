@@ -96,10 +96,12 @@ def sweep_serving(
         stage = staged(f"Pages of {page_size}, {cache_dtype}, {max_seqs} sequences")
         points.append(_highest_load(stretch, changed, target, near, stage))
 
+    other_sizes = sorted(page_sizes)
+    middle_size = other_sizes.pop(len(page_sizes) // 2)  # small pages are slow to replay
     for max_seqs, cache_dtype in product(batch_limits, cache_dtypes):
-        search(page_sizes[0], cache_dtype, max_seqs, points[-1] if points else None)
+        search(middle_size, cache_dtype, max_seqs, points[-1] if points else None)
     for near in {point.cache_dtype: point for point in reversed(_ranked(points, target))}.values():
-        for page_size in page_sizes[1:]:
+        for page_size in other_sizes:
             search(page_size, near.cache_dtype, near.max_seqs, near)
     points, best = _ranked(points, target), None
     if _qualifies(points[0], target):
@@ -183,7 +185,7 @@ def _replayed(trace: Trace, scenario: Scenario, target: Target, progress: Progre
     )
     span = float(outcomes.arrival[-1])
     keeps_up = bool(np.fmax.reduce(outcomes.admitted) <= span * (1 + _MOST_BACKLOG))
-    fullest = max(replayed.devices, key=lambda device: device.peak_cache_bytes)
+    fullest = max(replayed.replicas, key=lambda replica: replica.peak_cache_bytes)
     return SweepPoint(
         page_size=serving.page_size,
         cache_dtype=serving.cache_dtype,

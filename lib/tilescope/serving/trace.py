@@ -70,10 +70,12 @@ class Trace:
         """The `count` requests in a row that bring the most tokens in a second."""
         if count >= len(self):
             return self
-        totals = np.zeros(len(self) + 1)
-        np.cumsum(self.prompts.astype(np.float64) + self.outputs, out=totals[1:])
+        tokens = np.ones(len(self) + 1)  # in place from here on, since a week's array is large
+        tokens[1:] += self.prompts
+        tokens[1:] += self.outputs
+        tokens = tokens.cumsum(out=tokens)[count:] - tokens[:-count]
         spans = self.arrivals[count - 1 :] - self.arrivals[: len(self) - count + 1]
-        first = int((spans / (totals[count:] - totals[:-count]).clip(1)).argmin())
+        first = int(np.divide(spans, tokens, out=spans).argmin())
         return self.take(slice(first, first + count))
 
     def repeated(self, count: int) -> "Trace":

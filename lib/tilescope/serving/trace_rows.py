@@ -1,6 +1,7 @@
 """From rows with named columns to a Trace, whichever kind of file the rows came from."""
 
 import json
+import re
 from array import array
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from tilescope.spec.reading import about
 from tilescope.spec.tables import Table
 
 BLOCKS_COLUMN = "hash_ids"
+_MAY_BE_WHOLE = re.compile(r"0|[1-9]\d{0,2}(\.\d{3})?")
 _MAX_CLASS_NAMES = 1 << 12
 _MAX_TOKENS = (1 << 31) - 1 - MAX_LENGTH  # so that a prompt and its retrieved context fit in int32
 
@@ -86,6 +88,8 @@ class TraceBuilder:
             return
         if not self._rows and ":" in table.cells(self.time_column)[0]:
             self.dates = Dates(self.time_column)
+        elif not self._rows:
+            self._check_points(table)
         times = self.dates.seconds(table) if self.dates else table.numbers(self.time_column)
         columns = [times, *(table.numbers(column, whole=True) for column in self.needed[1:])]
         for name, column in zip(self.needed, columns, strict=True):
@@ -179,6 +183,17 @@ class TraceBuilder:
         self._block_counts.append(len(ids))
         if len(self._blocks) > MAX_BLOCK_IDS:
             raise InputError(f"{self.name} has over {MAX_BLOCK_IDS:,} hash_ids; split it")
+
+    def _check_points(self, table: Table) -> None:
+        """Where commas are decimal marks, times such as 825 and 1.235 may be whole seconds."""
+        cells = table.cells(self.time_column)
+        pointed = [row for row, cell in enumerate(cells) if "." in cell]
+        doubtful = table.separator == ";" or (table.separator != "," and len(pointed) < len(cells))
+        if pointed and doubtful and all(map(_MAY_BE_WHOLE.fullmatch, cells)):
+            problem = f"{self.time_column} is {cells[pointed[0]]!r}, whose '.' may part thousands or decimals"
+            raise table.error(
+                pointed[0], f"{problem}; write no thousands mark, or put commas between columns"
+            )
 
     def _check_block_size(self, trace: Trace) -> None:
         """Bailian's files differ from Mooncake's only by chat_id. Without it they have far too many ids."""

@@ -30,7 +30,7 @@ else:
 
 _SWEPT = {"page_size": "page_sizes", "cache_dtype": "cache_dtypes", "max_seqs": "batch_limits"}
 _LABEL_WIDTH = 11
-_LISTED = 4  # refusals, and devices
+_LISTED = 4  # refusals, and replicas
 
 
 def replay(
@@ -130,7 +130,7 @@ def _summary(found: dict[str, Any]) -> list[tuple[str, str]]:
     def optional(name: str, words: str) -> str:
         return words if found[name] else ""
 
-    devices = found["devices"]
+    replicas = found["replicas"]
     return [
         (
             "Requests",
@@ -145,8 +145,8 @@ def _summary(found: dict[str, Any]) -> list[tuple[str, str]]:
             f"{show('duration_s', ',.1f')} s on {found['machine']}, in {show('steps')} steps: "
             f"{show('output_tokens_per_s', ',.0f')} output tokens a second",
         ),
-        *(("Device", _device_line(device)) for device in devices[:_LISTED]),
-        ("", f"and {len(devices) - _LISTED} more, which --json lists" * (len(devices) > _LISTED)),
+        *(("Replica", _replica_line(replica)) for replica in replicas[:_LISTED]),
+        ("", f"and {len(replicas) - _LISTED} more, which --json lists" * (len(replicas) > _LISTED)),
         (
             "Pool",
             f"{show('waste', '.1%')} of held slots unused; {counted(found['preemptions'], 'preemption')}",
@@ -170,11 +170,11 @@ def _summary(found: dict[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def _device_line(device: dict[str, Any]) -> str:
+def _replica_line(replica: dict[str, Any]) -> str:
     return (
-        f"{device['name']}: busy {_figure(device['busy'], '.0%')}, mean batch "
-        f"{_figure(device['mean_batch'], '.1f')}; weights {bytes_text(device['weight_bytes'])}, cache up to "
-        f"{bytes_text(device['peak_cache_bytes'])} of {bytes_text(device['cache_bytes'])}"
+        f"{replica['name']}: busy {_figure(replica['busy'], '.0%')}, mean batch "
+        f"{_figure(replica['mean_batch'], '.1f')}; weights {bytes_text(replica['weight_bytes'])}, cache "
+        f"up to {bytes_text(replica['peak_cache_bytes'])} of {bytes_text(replica['cache_bytes'])}"
     )
 
 

@@ -9,7 +9,9 @@ HEADINGS = (
     *("Cache", "Page size", "Batch limit", "Replicas", "Requests/s", "First token", "Per token"),
     *("Cache held", "Error", "Refused", "$/1M tokens"),
 )
-ROWS_CAPTION = "One replica at the highest load that meets the target. Times are simulated."
+ROWS_CAPTION = (
+    "One replica at the highest load that meets the target with no growing queue. Times are simulated."
+)
 
 
 def ms_text(ms: float | None) -> str:

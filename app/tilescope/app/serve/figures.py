@@ -7,9 +7,9 @@ import plotly.graph_objects as go
 
 from tilescope.app.figures import base_figure, log_axis
 from tilescope.app.theme import colour
-from tilescope.serving.records import DeviceLog
+from tilescope.serving.records import ReplicaLog
+from tilescope.serving.replay_work import CURVE_PERCENTILES
 from tilescope.serving.report import LATENCIES
-from tilescope.serving.work import CURVE_PERCENTILES
 from tilescope.sim.pipeline import Floats
 
 PAGE_COLOURS = {"shared": "task", "live": "own", "cached": "stored", "free": "empty"}  # from the bottom up
@@ -19,18 +19,18 @@ _TIME = {"title": "Simulated time (s)", "tickformat": ",~r"}
 _THROUGHPUT_POINTS = 64
 
 
-def pool_figure(device: DeviceLog, whole: bool) -> go.Figure:
+def pool_figure(replica: ReplicaLog, whole: bool) -> go.Figure:
     """Each point's customdata is its step. Unless `whole`, pages that were never used are cut off."""
-    history = device.history
-    pages = {state: history.column(state) / device.tables for state in PAGE_COLOURS}
-    total = float(device.settings.pages or 1)
+    history = replica.history
+    pages = {state: history.column(state) / replica.tables for state in PAGE_COLOURS}
+    total = float(replica.settings.pages or 1)
     top = total if whole else min(total, 1.15 * max(1, total - pages["free"].min()))
     times = history.times.tolist()
     figure = base_figure(
         _TIME | {"range": [0, times[-1] or 1]},
         {"title": {"text": "Pages", "standoff": 10}, "range": [0, top]} | _TICKS,
     )
-    steps = np.minimum(history.column("step"), device.steps - 1).tolist()
+    steps = np.minimum(history.column("step"), replica.steps - 1).tolist()
     for state, name in PAGE_COLOURS.items():
         figure.add_scatter(
             x=times,
@@ -59,9 +59,9 @@ def latency_figure(curves: Mapping[str, Floats]) -> go.Figure:
     return figure
 
 
-def throughput_figure(device: DeviceLog) -> go.Figure:
-    stride = max(1, len(device.history.rows) // _THROUGHPUT_POINTS)
-    times, made = device.history.times[::stride], device.history.column("output_tokens")[::stride]
+def throughput_figure(replica: ReplicaLog) -> go.Figure:
+    stride = max(1, len(replica.history.rows) // _THROUGHPUT_POINTS)
+    times, made = replica.history.times[::stride], replica.history.column("output_tokens")[::stride]
     figure = base_figure(
         _TIME, {"title": {"text": "Output tokens a second", "standoff": 10}, "rangemode": "tozero"} | _TICKS
     )

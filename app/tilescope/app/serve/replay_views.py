@@ -8,13 +8,12 @@ from tilescope.app.serve.advice import dollars
 from tilescope.app.serve.desk import ReplayDesk
 from tilescope.app.serve.figures import latency_figure, throughput_figure
 from tilescope.app.wording import bytes_text, counted, micro, share_text
-from tilescope.serving.records import DeviceLog
+from tilescope.serving.records import ReplicaLog
 from tilescope.serving.report import LATENCIES, STATISTICS
 from tilescope.serving.settings import Prices
 
 Summary = dict[str, Any]
 _DAYS = 365
-_NAMED = 6  # devices in a caption
 
 
 def ms_text(ms: float | None) -> str:
@@ -26,7 +25,7 @@ def _share(share: float | None) -> str:
 
 
 def result_line(found: Summary) -> Block:
-    refused, fullest = found["refused"], max(found["devices"], key=lambda one: one["peak_cache_bytes"])
+    refused, fullest = found["refused"], max(found["replicas"], key=lambda one: one["peak_cache_bytes"])
     stats = box(
         "stats",
         stat(
@@ -90,7 +89,7 @@ def refusals(found: Summary) -> Block | None:
     )
 
 
-def latency(found: Summary, curves: Any, device: DeviceLog, picker: Block | None) -> list[Block | None]:
+def latency(found: Summary, curves: Any, replica: ReplicaLog, picker: Block | None) -> list[Block | None]:
     groups = [("All", found), *((f"{row['name']}, on {row['model']}", row) for row in found["classes"])]
     rows = [
         [
@@ -118,8 +117,8 @@ def latency(found: Summary, curves: Any, device: DeviceLog, picker: Block | None
             card("Latency", "Each request's times, sorted.", plot("latencies", latency_figure(curves), 250)),
             card(
                 "Throughput",
-                f"Of {device.name}.",
-                plot("rate", throughput_figure(device), 250),
+                f"Of {replica.name}.",
+                plot("rate", throughput_figure(replica), 250),
                 tools=[picker],
             ),
         ),
@@ -145,7 +144,8 @@ def cost(found: Summary, desk: ReplayDesk) -> list[Block | None]:
         [f"A day of {prices.requests_per_day:,} such requests", dollars(own), dollars(api)],
         ["A year of such days", dollars(own and _DAYS * own), dollars(api and _DAYS * api)],
     ]
-    busy = ", ".join(f"{device['name']} {_share(device['busy'])}" for device in found["devices"][:_NAMED])
+    shares = sorted(replica["busy"] or 0 for replica in found["replicas"])
+    busy = " to ".join(dict.fromkeys(map(share_text, (shares[0], shares[-1]))))
     verdict = ""
     if own is not None and api:
         rent = found["rent_per_day"]
@@ -158,7 +158,7 @@ def cost(found: Summary, desk: ReplayDesk) -> list[Block | None]:
             if rent > api
             else "."
         )
-    caption = f"Devices are paid from the first arrival to the last token. They were busy: {busy}."
+    caption = f"Devices are paid from the first arrival to the last token, and were busy {busy} of that time."
     costs = table("costs", ["", "Self-hosted, simulated", "API"], rows, align="lrr")
     controls = box("fields", *desk.controls(*Prices.model_fields))
     return [

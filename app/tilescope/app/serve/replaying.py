@@ -18,15 +18,15 @@ from tilescope.app.serve.sidebar import sidebar
 from tilescope.app.serve.step_view import step_view
 from tilescope.app.serve.sweep_view import swept_cards, target_card
 from tilescope.app.wording import bytes_text, counted, sentence
-from tilescope.serving import work
+from tilescope.serving import replay_work as work
 from tilescope.serving.settings import MAX_REPLICAS, Prices, Serving, Target
 from tilescope.serving.speculation import speedups
 from tilescope.serving.sweep import SweepPoint
 
 _Value = TypeVar("_Value")
 _VIEWS = {
-    "overview": "Pool and requests", "latency": "Latency", "step": "One step",
-    "speculation": "Speculation", "cost": "Cost", "sweep": "Sweep",
+    "overview": "Pool and requests", "latency": "Latency", "sweep": "Sweep", "cost": "Cost",
+    "step": "One step", "speculation": "Speculation",
 }  # fmt: skip
 _LANES = 46
 _DRAFTS, _ACCEPTANCES = tuple(range(1, 9)), (0.3, 0.5, 0.7, 0.9)
@@ -54,21 +54,21 @@ class Replaying:
         sweeping = view == "sweep" and self._swept_for == self._sweep_arguments()
         self._further = ask(work.sweep_settings, *self._swept) if sweeping else None  # before a long replay
         self._overview = ask(work.overview, source, scenario)
-        if (found := self._overview.value) and found.devices[place := self._device(found)[0]].steps:
-            device = found.devices[place]
+        if (found := self._overview.value) and found.replicas[place := self._replica(found)[0]].steps:
+            replica = found.replicas[place]
             if view == "step":
-                busiest = int(device.history.column("step")[device.history.column("running").argmax()])
+                busiest = int(replica.history.column("step")[replica.history.column("running").argmax()])
                 which = {"number": busiest} | self._step
-                which["number"] = None if "time" in which else min(which["number"], device.steps - 1)
-                self._further = ask(work.one_step, source, scenario, device=place, **which)
+                which["number"] = None if "time" in which else min(which["number"], replica.steps - 1)
+                self._further = ask(work.one_step, source, scenario, replica=place, **which)
             elif view == "speculation":
                 self._further = ask(
-                    speedups, scenario, device.model, *self._steady(found), _DRAFTS, self._acceptances()
+                    speedups, scenario, replica.model, *self._steady(found), _DRAFTS, self._acceptances()
                 )
 
     def controls(self) -> list[Block | None]:
         found = self._overview.value if self._overview else None
-        return sidebar(self.desk, found.devices[0].settings if found else self.desk[Serving])
+        return sidebar(self.desk, found.replicas[0].settings if found else self.desk[Serving])
 
     def top(self) -> list[Block | None]:
         job = self._overview
@@ -95,41 +95,41 @@ class Replaying:
             return self._sweep()
         if not (found := self._overview and self._overview.value):
             return [placeholder("The views appear when the replay has finished.", 300)]
-        place, picker = self._device(found)
+        place, picker = self._replica(found)
         if name == "cost":
             return views.cost(found.summary, self.desk)
-        if not found.devices[place].steps:
+        if not found.replicas[place].steps:
             return [
-                box("line", text("This device ran no step.", "muted"), picker),
+                box("line", text("This replica ran no step.", "muted"), picker),
                 views.refusals(found.summary),
             ]
         if name == "latency":
-            return views.latency(found.summary, found.curves, found.devices[place], picker)
+            return views.latency(found.summary, found.curves, found.replicas[place], picker)
         if name == "overview":
             return self._pool_and_lanes(found, place, picker)
         if name == "speculation":
             return when_done(self._further, partial(self._speculation, found, picker))
-        steps = found.devices[place].steps
+        steps = found.replicas[place].steps
         return when_done(self._further, partial(step_view, self.desk, steps, self._open_step, picker))
 
     def _tabs(self) -> tuple[str, Block]:
         return self.desk.option("view", "View", _VIEWS, style="tabs")
 
-    def _device(self, found: work.Overview) -> tuple[int, Block | None]:
-        names = {str(place): device.name for place, device in enumerate(found.devices)}
-        place, picker = self.desk.option("device", "Device", names)
+    def _replica(self, found: work.Overview) -> tuple[int, Block | None]:
+        names = {str(place): replica.name for place, replica in enumerate(found.replicas)}
+        place, picker = self.desk.option("replica", "Replica", names)
         return int(place), picker if len(names) > 1 else None
 
     def _open_step(self, **which: Any) -> None:
         self._step, self.desk.options["view"] = which, "step"
 
     def _pool_and_lanes(self, found: work.Overview, place: int, picker: Block | None) -> list[Block | None]:
-        outcomes, device = found.first_requests, found.devices[place]
+        outcomes, replica = found.first_requests, found.replicas[place]
         last = max(0, len(outcomes.arrival) - _LANES)
         first = min(self._first_lane, last)
 
         def open_lane(request: int, time: float) -> None:
-            self.desk.options["device"] = str(outcomes.device[request])
+            self.desk.options["replica"] = str(outcomes.replica[request])
             if np.isnan(outcomes.admitted[request]):
                 return
             self._open_step(time=min(max(time, outcomes.admitted[request]), outcomes.finish[request] - 1e-9))
@@ -138,17 +138,20 @@ class Replaying:
             "scale", "Scale", {"used": "Pages used", "whole": "Whole pool"}, style="segments"
         )
         pool = plot(
-            "pool", pool_figure(device, scale == "whole"), 200, lambda step: self._open_step(number=int(step))
+            "pool",
+            pool_figure(replica, scale == "whole"),
+            200,
+            lambda step: self._open_step(number=int(step)),
         )
         caption = (
-            f"{device.settings.pages:,} pages of {device.settings.page_size} tokens, "
-            f"{bytes_text(device.cache_bytes)} in all. Shared pages have several holders; cached ones have "
+            f"{replica.settings.pages:,} pages of {replica.settings.page_size} tokens, "
+            f"{bytes_text(replica.cache_bytes)} in all. Shared pages have several holders; cached ones have "
             "none, but a later prompt may find them. Click to open a step."
         )
         mover = index_control(
             "first_lane", "From request", first, last + 1, partial(setattr, self, "_first_lane")
         )
-        gaps = [gap for one in found.devices for gap in one.gaps]
+        gaps = [gap for one in found.replicas for gap in one.gaps]
         return [
             views.refusals(found.summary),
             card("The pool over time", caption, pool, tools=[picker, zoom]),
@@ -162,14 +165,14 @@ class Replaying:
 
     def _steady(self, found: work.Overview) -> tuple[int, int]:
         """The batch and the length at which speculation is priced."""
-        device, outcomes = found.devices[self._device(found)[0]], found.first_requests
+        replica, outcomes = found.replicas[self._replica(found)[0]], found.first_requests
         batch = self._batch_choice(found)[0]
-        lengths = (outcomes.prompt + outcomes.output // 2).clip(0, device.settings.max_context)
+        lengths = (outcomes.prompt + outcomes.output // 2).clip(0, replica.settings.max_context)
         return int(batch), max(1, int(np.median(lengths)))
 
     def _batch_choice(self, found: work.Overview) -> tuple[str, Block]:
-        device = found.devices[self._device(found)[0]]
-        mean = str(max(1, round(device.sequence_steps / device.steps)))
+        replica = found.replicas[self._replica(found)[0]]
+        mean = str(max(1, round(replica.sequence_steps / replica.steps)))
         sizes = {mean: f"{mean}, this replay's mean"} | {
             size: size for size in ("1", "8", "64", "256") if size != mean
         }

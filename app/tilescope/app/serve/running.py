@@ -5,21 +5,13 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from tilescope.app.blocks import (
-    Block,
-    box,
-    button,
-    entry,
-    group,
-    placeholder,
-    text,
-)
+from tilescope.app.blocks import Block, box, button, entry, group, placeholder, text
 from tilescope.app.jobs import Job, Jobs
 from tilescope.app.serve import model_views as views
-from tilescope.app.serve.desk import Settings
 from tilescope.app.serve.replaying import when_done
+from tilescope.app.serve.settings import Settings
 from tilescope.app.wording import sentence
-from tilescope.serving import work
+from tilescope.serving import model_work as work
 from tilescope.serving.checkpoint import DEFAULT_CHECKPOINT, INSTALL
 from tilescope.serving.sampling import Sampling
 from tilescope.serving.session import Frame, Generating

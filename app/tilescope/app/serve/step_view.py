@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from tilescope.app.blocks import Block, bar, box, card, columns, table
 from tilescope.app.controls import index_control
 from tilescope.app.handover import workbench_link
-from tilescope.app.serve.desk import Settings
+from tilescope.app.serve.settings import Settings
 from tilescope.app.wording import counted, time_text
 from tilescope.serving.opened_step import OpenedStep
 from tilescope.serving.step import phase

@@ -1,4 +1,4 @@
-"""One simulated device: the scheduler, with a clock that the simulator moves."""
+"""One simulated copy of the server: the scheduler, with a clock that the simulator moves."""
 
 import math
 import random
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tilescope.serving.classes import STANDARD
 from tilescope.serving.keys import ResultCache, block_page_keys
 from tilescope.serving.pricing import pricer_for
-from tilescope.serving.records import MOST_LANES, DeviceLog, Outcomes
+from tilescope.serving.records import MOST_LANES, Outcomes, ReplicaLog
 from tilescope.serving.scenario import Scenario
 from tilescope.serving.scheduler import make_scheduler
 from tilescope.serving.sequence import Batch, Chunk, Sequence
@@ -28,14 +28,14 @@ def lengths_of(chunk: Chunk) -> Lengths:
     return Lengths(chunk.tokens, chunk.end, chunk.sampled)
 
 
-class Device:
+class Replica:
     """Serves `requests`, which are places in the trace in order of arrival, and fills in their `outcomes`."""
 
     def __init__(
         self,
         scenario: Scenario,
         model: Model,
-        replica: int,
+        number: int,
         trace: Trace,
         outcomes: Outcomes,
         requests: NDArray[np.intp],
@@ -45,9 +45,9 @@ class Device:
         self.settings = settings = scenario.settings_for(model, lengths)
         windows = tuple(map(reach, self.served.table_kinds()))
         self.scheduler = make_scheduler(settings, windows)
-        name = f"{model.name} #{replica + 1}" if settings.replicas > 1 else model.name
+        name = f"{model.name} #{number + 1}" if settings.replicas > 1 else model.name
         memory = scenario.weight_bytes(model), scenario.page_bytes(model)
-        self.log = DeviceLog(name, model, settings, len(windows), *memory)
+        self.log = ReplicaLog(name, model, settings, len(windows), *memory)
         self.now = 0.0
         self.requests = len(requests)
         self.taken = 0  # requests that have been refused, answered from the cache or queued
@@ -55,7 +55,7 @@ class Device:
         self._draft_pricer = pricer_for(draft, machine) if draft else None
         self._trace, self._outcomes, self._requests = trace, outcomes, requests
         self._classes = (*scenario.classes, STANDARD)
-        self._random = random.Random(settings.seed + replica)
+        self._random = random.Random(settings.seed + number)
         self._results: ResultCache[bool] = ResultCache(settings.result_ttl)
         self._preempted_at: dict[Sequence, float] = {}
 

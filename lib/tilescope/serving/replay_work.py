@@ -1,27 +1,19 @@
-"""Serving as work for a worker process: small arguments in, results of bounded size out."""
+"""Replays as work for a worker process: small arguments in, results of bounded size out."""
 
-import json
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from tilescope.kernels.arrays import Array
-from tilescope.run import wire
 from tilescope.run.progress import Progress, quiet
-from tilescope.serving.checkpoint import hub_checkpoint, open_checkpoint
 from tilescope.serving.opened_step import OpenedStep, open_step
-from tilescope.serving.quality import Quality, compare_formats, layer_tensors, sample_texts
-from tilescope.serving.records import MOST_LANES, DeviceLog, Outcomes
+from tilescope.serving.records import MOST_LANES, Outcomes, ReplicaLog
 from tilescope.serving.replay import Replayed, replay
 from tilescope.serving.report import LATENCIES, summarise
 from tilescope.serving.request import make_trace
-from tilescope.serving.sampling import Sampling
 from tilescope.serving.scenario import Scenario
-from tilescope.serving.session import Frame, Generating, Session
-from tilescope.serving.settings import Policy, Prices, Stretch, Target
+from tilescope.serving.settings import Prices, Stretch, Target
 from tilescope.serving.sweep import Swept, sweep_serving
 from tilescope.serving.trace import Trace
 from tilescope.serving.trace_files import read_trace
@@ -48,16 +40,11 @@ class TraceSource(Value):
         return _last_file[self.source].between(self.stretch.start, self.stretch.duration)
 
 
-class ModelSource(Value):
-    name: str
-    may_be_folder: bool = False  # never for a visitor's text
-
-
 @dataclass(frozen=True, eq=False)
 class Overview:
     summary: dict[str, Any]
     first_requests: Outcomes
-    devices: list[DeviceLog]
+    replicas: list[ReplicaLog]
     curves: dict[str, Array]  # each latency at CURVE_PERCENTILES
 
 
@@ -75,7 +62,7 @@ def overview(source: TraceSource, scenario: Scenario, progress: Progress = quiet
     curves = {
         name: np.percentile(times, CURVE_PERCENTILES) for name, times in latencies.items() if len(times)
     }
-    return Overview(summarise(replayed), replayed.outcomes.take(slice(MOST_LANES)), replayed.devices, curves)
+    return Overview(summarise(replayed), replayed.outcomes.take(slice(MOST_LANES)), replayed.replicas, curves)
 
 
 def one_step(source: TraceSource, scenario: Scenario, progress: Progress = quiet, **which: Any) -> OpenedStep:
@@ -86,51 +73,3 @@ def sweep_settings(
     source: TraceSource, scenario: Scenario, target: Target, progress: Progress = quiet
 ) -> Swept:
     return sweep_serving(source.trace(scenario, progress), scenario, target, progress=progress)
-
-
-@lru_cache(maxsize=1)
-def _session(model: ModelSource) -> Session:
-    return Session((open_checkpoint if model.may_be_folder else hub_checkpoint)(model.name))
-
-
-def _open(model: ModelSource, progress: Progress) -> Session:
-    progress("Fetching the checkpoint, if this is its first use", 0.0)
-    return _session(model)
-
-
-def generate(
-    model: ModelSource,
-    prompts: Sequence[str],
-    how: Generating,
-    policy: Policy,
-    sampling: Sampling,
-    attempt: int = 0,
-    progress: Progress = quiet,
-) -> Frame:
-    """Frames travel as progress reports: see `frame_in`. `attempt` tells repeated requests apart."""
-    for frame in _open(model, progress).stream(prompts, how, policy, sampling, progress=progress):
-        made = sum(answer.output_tokens for answer in frame.answers)
-        progress(json.dumps(wire.encode(frame)), made / (how.max_output * len(frame.answers)))
-    return frame
-
-
-def frame_in(stage: str) -> Frame | None:
-    frame: Frame | None = wire.decode(json.loads(stage)) if stage.startswith("{") else None
-    return frame
-
-
-def quality(model: ModelSource, text: str, progress: Progress = quiet) -> list[Quality]:
-    session, (passage, calibration) = _open(model, progress), sample_texts()
-    encode = session.text.encode
-    return compare_formats(
-        session.checkpoint, encode(text or passage), encode(calibration), progress=progress
-    )
-
-
-def real_layer(
-    model: ModelSource, how: Generating, text: str, layer: int, progress: Progress = quiet
-) -> tuple[int, dict[str, Array]]:
-    """The number of layers, and this one's tensors."""
-    session = _open(model, progress)
-    network, tokens = session.network(how, progress), session.text.encode(text or sample_texts()[0])
-    return network.model.layers, layer_tensors(network, tokens, layer)
