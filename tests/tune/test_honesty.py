@@ -147,7 +147,7 @@ def test_the_search_corrects_the_simulator_and_its_winner_is_stable():
     assert sum(each.best in first.ties for each in tunings) >= 6
     calls = runs[0][1]
     assert calls.total() < first.ranking.legal / 4
-    assert min(calls.values()) == 1 and 6 <= calls[first.best]  # losers dropped out early
+    assert min(calls.values()) == 1 and calls[first.best] >= 6  # losers dropped out early
 
 
 def test_repeats_are_interleaved_and_the_reported_time_is_the_finals():

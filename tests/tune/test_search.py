@@ -5,6 +5,7 @@ import pytest
 
 import tilescope as ts
 from tilescope.plan.buffers import check_buffers
+from tilescope.run.result import simulate_experiment
 from tilescope.sim import estimate, get_machine
 from tilescope.tune import ranking
 from tilescope.tune.cases import list_cases, profile_for
@@ -161,7 +162,7 @@ def test_a_sharded_matmul_is_told_its_best_number_of_chunks():
     tuning = ts.tune_experiment(large, knobs={"tile_m": 128, "tile_n": 128, "tile_k": 64})
     assert "Times are of matmul" in tuning.notes[-3] and "the whole layer takes" in tuning.notes[-2]
     chunks = int(tuning.notes[-1].split()[2])
-    times = [ts.simulate_experiment(tuning.best_experiment.change(chunks=each)) for each in (chunks, 1)]
+    times = [simulate_experiment(tuning.best_experiment.change(chunks=each)) for each in (chunks, 1)]
     assert times[0].predicted_us < times[1].predicted_us
     with pytest.raises(ValueError, match="lies in its links"):
         ts.tune_experiment(ts.make_experiment(op="transfer", collective="all_gather", machine="a100"))
