@@ -42,6 +42,15 @@ def test_the_rule_can_fail():
     assert list(forbidden("check", source)) == ["plotly", "tilescope.run", "tilescope.app.cli"]
 
 
+def test_importing_the_package_loads_no_library_of_the_app():
+    script = (
+        "import sys, tilescope as ts; assert 'numpy' not in sys.modules; ts.KVCache, ts.run_experiment;"
+        f"sys.exit(', '.join(sys.modules.keys() & {BANNED}) or 0)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_help_imports_nothing_heavy():
     script = (
         "import sys; from tilescope.app.cli import main; main(['--help']); sys.exit('numpy' in sys.modules)"

@@ -13,6 +13,7 @@ from tilescope.app.cli import main
 from tilescope.check.call import AttentionCall
 from tilescope.plan.defaults import available_threads
 from tilescope.spec.experiment import PROBLEMS, fields_for
+from tilescope.spec.models import MODEL_PRESETS
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -46,6 +47,20 @@ def test_flags_override_the_model_which_overrides_the_file(run):
     run("--batch 2 --window 5 --heads 4 --save a.toml")
     problem = run("a.toml --model llama-3.1-8b --kv-heads 4")["problem"]
     assert [problem[name] for name in ("batch", "window", "heads", "kv_heads")] == [2, None, 32, 4]
+
+
+def test_a_model_may_stand_alone(run):
+    Path("config.json").write_text(json.dumps(MODEL_PRESETS["gpt2"]))
+    problems = [run(given)["problem"] for given in ("--model gpt2", "GPT-2", "config.json", ".")]
+    assert problems[0]["heads"] == 12 and problems == problems[:1] * 4
+
+
+def test_model_lists_the_presets_and_what_layer_may_name(capsys):
+    assert main(["model"]) == 0
+    assert capsys.readouterr().out.split() == list(MODEL_PRESETS)
+    assert main(["model", "deepseek-v3"]) == 0
+    text = capsys.readouterr().out
+    assert re.search(r"^expert_down +7168 +2048$", text, re.M) and "8 of 256 for each token" in text
 
 
 def test_a_saved_file_and_a_link_repeat_the_run(run):
@@ -106,8 +121,13 @@ def test_text_labels_each_time(capsys):
         ("run --machine h100 --kv-len 9000 --tile-kv 8192", "nearest tile that fits"),
         ("run --model llama-3.1-8b --layer donw", "did you mean 'down'"),
         ("run --layer full", "give a model"),
-        ("run llama-3.1-8b", "give it as --model"),
-        ("run config.json", "give it as --model"),
+        ("run llama3", "did you mean 'llama-3.1-8b'"),
+        ("run config.json", "config.json: no such file"),
+        ("run gpt2 --model mpt-7b", "give one"),
+        ("run gpt2 --m 4", "layer must name a matmul"),
+        ("run --seq-len 4k", "Did you mean --kv-len"),
+        ("run --BLOCK_M=64", "Did you mean --tile-m"),
+        ("run --order row", "'rows' or 'columns'"),
         ("model gpt2 --context 1.5", "not a whole number"),
         ("frob", "'frob' is not a command"),
         ("run missing.toml", "cannot read missing.toml"),
@@ -151,6 +171,6 @@ def test_help_lists_every_field(capsys):
 
 
 def test_the_file_and_the_link_in_the_docs_are_one_experiment(tmp_path):
-    text = (DOCS / "experiments.md").read_text()
+    text = (DOCS / "formats.md").read_text()
     (tmp_path / "docs.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.S)[1])
     assert ts.to_link(ts.load_experiment(tmp_path / "docs.toml")) == re.search(r"`(v=1.*?)`", text)[1]

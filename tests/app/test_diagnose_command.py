@@ -107,6 +107,9 @@ def test_a_dumped_failure(tmp_path, capsys, layout, bug, status):
         ({"k_scale": np.ones(5)}, "k_scale"),
         ({"query": np.full((7, 8, 32), np.nan)}, "no right answer"),
         ({"sliding_window": np.array([19, 0])}, "one number"),
+        ({"sliding_window": np.array(np.nan)}, "window is NaN"),
+        ({"sliding_window": None, "sliding_windw": np.array(20)}, "did you mean 'sliding_window'"),
+        ({"attn_mask": np.zeros((7, 70))}, "give it as an additive bias"),
         ({"version": np.array(2)}, "a newer Tilescope"),
     ],
 )
@@ -116,6 +119,14 @@ def test_a_bad_dump_is_refused(tmp_path, capsys, changes, words):
     np.savez(tmp_path / "dump.npz", **{name: array for name, array in arrays.items() if array is not None})
     status, message = diagnose(capsys, tmp_path / "dump.npz")
     assert status == 2 and words in message
+
+
+@pytest.mark.parametrize("respell", [str.upper, lambda name: name.replace("_", "-"), "layer0.{}".format])
+def test_names_and_flags_as_people_spell_them(tmp_path, capsys, respell):
+    *pages, arrays = failure("wide")
+    np.savez(tmp_path / "dump.npz", **{respell(name): each for name, each in (arrays | vllm(*pages)).items()})
+    for flags in ([], ["--order", "VLLM", "--precision", "torch.bfloat16"]):
+        assert diagnose(capsys, tmp_path / "dump.npz", *flags)[1]["fault"] == "window-too-wide"
 
 
 def test_the_default_file_is_not_replaced(tmp_path, capsys, monkeypatch):

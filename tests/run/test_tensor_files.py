@@ -1,3 +1,7 @@
+import os
+import pickle
+import zipfile
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -83,7 +87,11 @@ Q, K = normal(1, 4, 8), normal(9, 2, 8)
         ({"q": Q, "k": K, "v": K * np.nan}, {}, "v holds NaN"),
         ({"q": Q, "k": K, "v": K, "indices": [[9]]}, {}, "positions under 9"),
         ({"q": Q, "k": K, "v": K}, {"kv_len": 5}, "makes it 9"),
-        ({"q": np.array([{}]), "k": K}, {}, "of number arrays"),
+        ({"q": np.array([{}]), "k": K}, {}, "'q' is a pickled object"),
+        ({"q": Q, "k": K, "v": K, "note": np.array("warm")}, {}, "'note' does not hold real numbers"),
+        ({"Query States": Q, "K": K, "v": K, "window": 4}, {}, "set the experiment's window"),
+        ({"q": Q, "query": Q, "k": K, "v": K}, {}, "both give q"),
+        ({"q": Q, "k": K.view(np.uint16), "v": K}, {}, "may hold the bits"),
         ({"x": K[0] * 1e6, "w": K[0]}, {"dtype": "f16"}, "f16 cannot hold"),
         ({"x": K, "w": K[0, :, :3]}, {}, r"\[M, K\] and \[N, K\]"),
     ],
@@ -99,6 +107,22 @@ def test_a_file_cut_short(tmp_path, suffix):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(InputError, match="not a whole"):
         make_experiment(tensors=path)
+
+
+@pytest.mark.parametrize("name", ["objects.npz", "object.npy", "plain.pkl", "torch.pt"])
+def test_nothing_is_unpickled(tmp_path, name):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "unpickled"),)
+
+    np.savez(tmp_path / "objects.npz", q=np.array(Marker()))
+    np.save(tmp_path / "object.npy", np.array(Marker()))
+    (tmp_path / "plain.pkl").write_bytes(pickle.dumps(Marker()))
+    with zipfile.ZipFile(tmp_path / "torch.pt", "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps(Marker()))
+    with pytest.raises(InputError, match=r"pickle|numpy\.savez"):
+        make_experiment(tensors=tmp_path / name)
+    assert not (tmp_path / "unpickled").exists()
 
 
 def test_a_small_archive_that_unpacks_past_the_limit(tmp_path, monkeypatch):

@@ -62,6 +62,11 @@ def test_predict_adds_a_column_and_keeps_the_rest(tmp_path, capsys):
         ("op,m,n,k\nmatmul,8,8,8\nmatmul,8,8", "line 3: k is missing"),
         ("op,kv_len,heads\nattention,100,8\n", "line 2: head_dim is missing"),
         ("kv_len,heads,head_dim,tile_m\n100,8,64,16\n", "tile_m does not apply to attention"),
+        ("m,n,k,mesured_us\n8,8,8,1\n", "rename it 'measured_us'"),
+        (
+            "kv_len,heads,head_dim,dtype,kv_cache_dtype\n9,8,64,bf16,fp8\n",
+            "line 2: kv_cache_dtype and dtype differ",
+        ),
         ("op,m,n,k\n", "has a header but no rows"),
     ],
 )
@@ -164,10 +169,30 @@ def test_calibrate_recovers_a_machine_from_its_attention_timings(tmp_path, capsy
     assert fitted.machine.kernel("matmul") == start.kernel("matmul")
 
 
+def test_a_long_table_is_priced_in_parts(monkeypatch):
+    rows = ["m,n,k,order", *(f"{size},4096,512," for size in (1, 30, 500, 64, 7000))]
+    whole = parse_timings("\n".join(rows)).predict("h100")
+    monkeypatch.setattr("tilescope.sim.timings._PRICED_AT_ONCE", 2)
+    parts = parse_timings("\n".join(rows)).predict("h100")
+    assert parts.predicted_us.tolist() == pytest.approx(whole.predicted_us.tolist())
+    assert parts.family.tolist() == whole.family.tolist() and parts.legal.all()
+    with pytest.raises(ValueError, match="line 7: order 'longest'"):
+        parse_timings("\n".join([*rows, "8,8,8,longest"])).predict("h100")
+
+
+def test_timings_in_another_unit_are_noticed(tmp_path, capsys):
+    table, fitted = tmp_path / "table.csv", tmp_path / "fitted.toml"
+    table.write_text("m,n,k,measured_us\n64,4096,4096,0.02\n")
+    status, _, err = run(capsys, "calibrate", table, "--machine", "h100", "-o", fitted)
+    assert status == 2 and "microseconds" in err and not fitted.exists()
+    table.write_text("m,n,k,measured_us\n64,4096,4096,20000\n")  # which a very slow kernel may take
+    assert "microseconds" in run(capsys, "calibrate", table, "--machine", "h100", "-o", fitted)[1]
+
+
 def test_calibrate_refuses_what_it_cannot_use(tmp_path, capsys):
     (table := tmp_path / "table.csv").write_text("m,n,k\n8,8,8\n")
     for arguments, message in [
-        ([table, "-o", tmp_path / "out.toml"], "no row has both a measured_us"),
+        ([table, "-o", tmp_path / "out.toml"], "has no measured_us"),
         ([table, "-o", table], "would overwrite the table"),
         (["-o", tmp_path / "out.toml"], "only this CPU can be measured"),
     ]:

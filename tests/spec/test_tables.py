@@ -42,6 +42,16 @@ def test_what_cannot_be_read_is_named_by_its_line(text, message):
         parse_table(text, NAMES).numbers("time_us")
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("m" + "\r" * 5_000_000, "5,000,000 lines"), ("m" + ",x" * 9999 + "\n1" * 9999, "100,000,000 cells")],
+    ids=["lines", "cells"],
+)
+def test_a_small_file_that_would_fill_memory_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        parse_table(text, NAMES)
+
+
 def test_a_whole_number_with_three_zero_decimals_is_not_a_thousand_times_larger():
     assert parse_table("m,time_us\n128.000,1\n", NAMES).numbers("m", whole=True) == [128]
     assert parse_table("m;time_us\n128.000;1\n4.096;1\n", NAMES).numbers("m", whole=True) == [128000, 4096]

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tilescope.app import interrupts
-from tilescope.spec.errors import InputError, suggest
+from tilescope.spec.errors import InputError, misspelling_of, suggest
 
 if TYPE_CHECKING:
-    from cyclopts import App
+    from cyclopts import App, CycloptsError
 
 _BAD_INPUT, _BROKEN_PIPE = 2, 141
 _COMMANDS = {  # commands/NAME.py holds the function NAME
@@ -72,6 +72,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(words: list[str]) -> int:
     from cyclopts import CycloptsError
 
+    if words[:1] == ["help"]:
+        words = [*words[1:], "--help"]
     try:
         if words and not words[0].startswith("-") and words[0] not in _COMMANDS:
             raise InputError(f"{words[0]!r} is not a command: {suggest(words[0], _COMMANDS)}")
@@ -80,13 +82,31 @@ def _run(words: list[str]) -> int:
     except BrokenPipeError:  # as in `tilescope ... | head`; Python would flush, and fail, again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
-    except (InputError, CycloptsError) as error:
+    except InputError as error:
         return _refuse(str(error))
+    except CycloptsError as error:
+        return _refuse(_reworded(error))
     except OSError as error:
         return _refuse(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except MemoryError:
         return _refuse("this computer has too little free memory for that; give a smaller input")
     return status if isinstance(status, int) else 0
+
+
+def _reworded(error: "CycloptsError") -> str:
+    """The parser's refusal, in which an unknown flag may be another tool's name for one of ours."""
+    from cyclopts import UnknownOptionError
+
+    if isinstance(error, UnknownOptionError):
+        given = (error.token.keyword or error.token.value).partition("=")[0]
+        flags = {_field(name): name for argument in error.argument_collection for name in argument.names}
+        if meant := misspelling_of(_field(given), flags):
+            return f"Unknown option: {given}. Did you mean {flags[meant]}?"
+    return str(error)
+
+
+def _field(flag: str) -> str:
+    return flag.lstrip("-").replace("-", "_")
 
 
 def _refuse(message: str) -> int:

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Group, Parameter
 
+from tilescope.app.terminal import MODEL_HELP
 from tilescope.app.value_flags import Flag, describe, field_flag, flags_type, given_flags, text_flag
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import LENGTH_FIELDS, PROBLEMS, Experiment, fields_for
 from tilescope.spec.schedule import Schedule
 
-MODEL_HELP = "A model preset, a config.json, its folder or a Hub name"
 _TITLES = {
     "attention": "Attention",
     "matmul": "Matmul",

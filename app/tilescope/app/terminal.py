@@ -12,6 +12,7 @@ from cyclopts import Parameter
 from tilescope.run.progress import Progress, quiet
 
 Switch = Annotated[bool, Parameter(negative=(), show_default=False)]  # a flag with no value and no --no- form
+MODEL_HELP = "A model preset, a config.json, its folder or a Hub name"
 _LINE_WIDTH = 110
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
-from tilescope.spec.field_text import choices, from_text, to_text
+from tilescope.spec.field_text import choices, read_fields, to_text
 from tilescope.spec.value import Value
 
 _Value = TypeVar("_Value", bound=Value)
@@ -63,9 +63,5 @@ def value_flags(name: str, sections: dict[str, type[Value]]) -> Any:
 
 def value_from(flags: Any, value: type[_Value]) -> _Value:
     """The Value that its flags describe."""
-    fields = {}
-    for name, given in given_flags(flags).items():
-        if name in value.model_fields:
-            is_text = isinstance(given, str)
-            fields[name] = from_text(name, value.model_fields[name], given) if is_text else given
-    return value(**fields)
+    own = {name: given for name, given in given_flags(flags).items() if name in value.model_fields}
+    return value(**read_fields(value.model_fields, own))

@@ -1,8 +1,9 @@
-"""Reads the arrays of a .npz or .safetensors file. Nothing is unpickled."""
+"""Reads the named arrays of a .npz or .safetensors file. Nothing is unpickled."""
 
 import io
 import zipfile
 import zlib
+from collections.abc import Mapping
 from tokenize import TokenError
 from typing import Any
 
@@ -12,7 +13,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from tilescope.spec.errors import InputError
-from tilescope.spec.reading import FilePath, about, check_size, read_bytes
+from tilescope.spec.reading import FilePath, about, check_size, plain_name, read_bytes
 
 _UNTYPED: dict[str, Any] = {"|V2": ml_dtypes.bfloat16, "|V1": ml_dtypes.float8_e4m3fn}  # as NumPy saves them
 _SAFETENSORS_TYPES: dict[str, Any] = {
@@ -44,15 +45,45 @@ def read_arrays(path: FilePath, limit: int) -> dict[str, NDArray[Any]]:
             ) from None
 
 
+def by_known_names(given: Mapping[str, Any], aliases: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+    """The arrays whose plain names are in `aliases`, under what those stand for; and the others' names."""
+    known: dict[str, Any] = {}
+    for name, array in given.items():
+        if array is not None and (ours := aliases.get(plain_name(name))):
+            if ours in known:
+                raise InputError(f"{name[:60]} and another array both give {ours}; keep one")
+            known[ours] = array
+    return known, [name for name in given if plain_name(name) not in aliases]
+
+
+def check_not_bits(name: str, array: NDArray[Any], types: tuple[str, ...]) -> None:
+    """NumPy has no bf16 or fp8, so people save their bits as integers, which would be read as values."""
+    if array.dtype.name in types:
+        raise InputError(
+            f"{name} is {array.dtype.name}, which may hold the bits of bf16 or fp8 values; "
+            "save it as float32, or in its own type with safetensors"
+        )
+
+
 def _read_npz(content: bytes, limit: int) -> dict[str, NDArray[Any]]:
     with np.load(io.BytesIO(content), allow_pickle=False) as archive:
         if any(name.endswith(".pkl") for name in archive.files):
             raise InputError(f"it is a pickle, as torch.save writes, and none is ever loaded; {_HOW_TO_SAVE}")
         check_size(sum(entry.file_size for entry in archive.zip.infolist()), limit)
-        arrays = {name: np.asarray(archive[name]) for name in archive.files}
-    if any(array.dtype.kind not in "biuf" and array.dtype.str not in _UNTYPED for array in arrays.values()):
-        raise ValueError("not numbers")
-    return {name: _as_numbers(array) for name, array in arrays.items()}
+        arrays = {}
+        for name in archive.files:
+            try:
+                array = np.asarray(archive[name])
+            except ValueError as error:
+                if "allow_pickle" not in str(error):
+                    raise
+                raise InputError(
+                    f"{name[:60]!r} is a pickled object, and none is ever loaded; leave it out"
+                ) from None
+            if array.dtype.kind not in "biuf" and array.dtype.str not in _UNTYPED:
+                raise InputError(f"{name[:60]!r} does not hold real numbers; leave it out")
+            arrays[name] = _as_numbers(array)
+    return arrays
 
 
 def _as_numbers(array: NDArray[Any]) -> NDArray[Any]:

@@ -7,20 +7,22 @@ from typing import Any
 import numpy as np
 
 from tilescope.check.call import Array
-from tilescope.run.array_files import read_arrays
-from tilescope.spec.errors import InputError, suggest
+from tilescope.run.array_files import by_known_names, check_not_bits, read_arrays
+from tilescope.spec.attention import Attention
+from tilescope.spec.errors import InputError, misspelling_of, suggest
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.reading import FilePath, about, plain_name
 
 MAX_TENSOR_BYTES = 1 << 30
 
-_ALIASES = {
-    "query": "q", "key": "k", "value": "v", "attn_mask": "mask", "attention_mask": "mask",
-    "seq_lens": "kv_lens", "sm_scale": "scale", "softmax_scale": "scale", "weight": "w", "input": "x",
-}  # fmt: skip
 _ATTENTION = ("q", "k", "v", "kv_lens", "q_lens", "bias", "mask", "sinks", "indices", "scale", "latent_dim")
 _MATMUL = ("x", "w", "bias")
 _RESULTS = ("out", "output", "o", "y", "lse")  # often dumped beside the inputs, and not needed
+_ALIASES = {name: name for name in (*_ATTENTION, *_MATMUL, *_RESULTS)} | {
+    "query": "q", "key": "k", "value": "v", "query_states": "q", "key_states": "k", "value_states": "v",
+    "attn_mask": "mask", "attention_mask": "mask", "seq_lens": "kv_lens",
+    "sm_scale": "scale", "softmax_scale": "scale", "weight": "w", "input": "x",
+}  # fmt: skip
 _MOST_HEADS_OF_A_MODEL = 256
 
 
@@ -51,14 +53,17 @@ def open_tensors(path: FilePath, axes: str | None = None) -> FileData:
     """Reads a file. `axes` is "bnsd" or "bsnd", for q, k and v whose shapes would allow either."""
     stored = read_arrays(path, MAX_TENSOR_BYTES)
     with about(path):
-        arrays = _by_our_names(stored)
+        arrays, others = by_known_names(stored, _ALIASES)
         is_matmul = "x" in arrays or "w" in arrays
         if missing := [name for name in (("x", "w") if is_matmul else ("q", "k")) if name not in arrays]:
-            held = ", ".join(list(arrays)[:8]) or "nothing"
-            raise InputError(f"{missing[0]} is missing; it holds {held}, and needs q, k and v, or x and w")
+            held = ", ".join(name[:40] for name in list(stored)[:8]) or "nothing"
+            paged = "; tilescope diagnose reads a paged cache" if "cache" in held.lower() else ""
+            raise InputError(
+                f"{missing[0]} is missing; it holds {held}, and needs q, k and v, or x and w{paged}"
+            )
         known = _MATMUL if is_matmul else _ATTENTION
-        if unknown := sorted(arrays.keys() - {*known, *_RESULTS}):
-            raise InputError(f"unknown array {unknown[0]!r}: {suggest(unknown[0], known)}")
+        if unknown := others + sorted(arrays.keys() - {*known, *_RESULTS}):
+            raise InputError(f"unknown array {unknown[0][:60]!r}: {_advice(plain_name(unknown[0]), known)}")
         for name in sorted(arrays.keys() & {"q", "k", "v", "x", "w"}):
             check_not_bits(name, arrays[name], ("uint8", "int16", "uint16"))
         data = _matmul(arrays) if is_matmul else _attention(arrays, axes)
@@ -67,23 +72,12 @@ def open_tensors(path: FilePath, axes: str | None = None) -> FileData:
     return data
 
 
-def check_not_bits(name: str, array: Array, types: tuple[str, ...]) -> None:
-    """NumPy has no bf16 or fp8, so people save their bits as integers, which would be read as values."""
-    if array.dtype.name in types:
-        raise InputError(
-            f"{name} is {array.dtype.name}, which may hold the bits of bf16 or fp8 values; "
-            "save it as float32, or in its own type with safetensors"
-        )
-
-
-def _by_our_names(stored: dict[str, Array]) -> dict[str, Array]:
-    arrays: dict[str, Array] = {}
-    for name, array in stored.items():
-        ours = _ALIASES.get(plain_name(name), plain_name(name))
-        if ours in arrays:
-            raise InputError(f"{name[:60]} and another array both give {ours}; keep one")
-        arrays[ours] = array
-    return arrays
+def _advice(name: str, known: tuple[str, ...]) -> str:
+    """For an array that is not read."""
+    meant = misspelling_of(name, known)
+    if not meant and (field := misspelling_of(name, Attention.model_fields)):
+        return f"leave it out, and set the experiment's {field}"
+    return suggest(name, known)
 
 
 def _check_finite(name: str, parts: list[Array]) -> None:

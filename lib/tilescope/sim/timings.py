@@ -1,8 +1,9 @@
 """A table of kernel launches: a row is a Problem, a Schedule and perhaps the time that was measured."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tilescope.sim.pipeline import Floats
 from tilescope.spec.errors import InputError, misspelling_of, suggest
 from tilescope.spec.field_text import from_text, type_parts
 from tilescope.spec.lengths import parse_lengths
+from tilescope.spec.other_names import OTHER_NAMES
 from tilescope.spec.problem import Attention, Matmul, Problem, RowOp, Transfer
 from tilescope.spec.reading import FilePath
 from tilescope.spec.schedule import Schedule
@@ -21,7 +23,7 @@ from tilescope.spec.step_fields import schedule_fields
 from tilescope.spec.tables import Table, parse_table, read_table
 from tilescope.spec.value import Value
 
-MAX_TIMING_ROWS = 1 << 20
+MAX_TIMING_ROWS = 1 << 19
 
 _OPS: dict[str, type[Problem]] = {
     "matmul": Matmul,
@@ -45,21 +47,10 @@ _USUAL = {
     ("attention", "dtype"): "a 16-bit cache",
     ("attention", "kv_heads"): "one for each query head (one in all for MLA)",
 }
-_OTHER_NAMES = {  # that other tools give our fields
-    **{f"block_{size}{axis}": f"tile_{axis}" for size in ("", "size_") for axis in "mnk"},
-    **{f"num_{name}": name for name in ("stages", "warps", "heads", "kv_heads")},
-    **dict.fromkeys(("batch_size", "bs", "b", "num_seqs"), "batch"),
-    **dict.fromkeys(("seq_len", "seqlen", "seqlen_k", "context_len"), "kv_len"),
-    **dict.fromkeys(("seqlen_q", "query_len"), "q_len"),
-    **dict.fromkeys(("q_heads", "num_q_heads", "num_attention_heads"), "heads"),
-    **dict.fromkeys(("num_key_value_heads", "n_kv_heads", "heads_kv", "h_kv"), "kv_heads"),
-    **dict.fromkeys(("data_type", "precision", "kv_dtype", "kv_cache_dtype", "gemm_dtype"), "dtype"),
-    **{"block_size": "page_size", "head_size": "head_dim", "kv_lora_rank": "latent_dim"},
-    **{"sliding_window": "window", "window_size": "window", "is_causal": "causal"},
-}
 _EMPTY = ("na", "n/a", "nan", "none", "null", "auto")
 _LENGTHS = ("kv_len", "q_len", "shared_prefix")
 _HELD_OUT_ONE_IN = 4
+_PRICED_AT_ONCE = 2048  # rows; pricing takes about 15 kB for each
 
 
 @dataclass(frozen=True)
@@ -99,14 +90,21 @@ class Timings:
         """The quarter of the shapes that a calibration is checked on, and not fitted to."""
         return np.asarray(self.shapes % 1009 % _HELD_OUT_ONE_IN == 0)
 
-    def predict(self, machine: MachineLike) -> Estimates:
+    def predict(
+        self, machine: MachineLike, progress: Callable[[str, float], None] | None = None
+    ) -> Estimates:
         """Prices every row. A row that cannot be priced is named by its line."""
-        machine = get_machine(machine)
-        try:
-            return estimate(self.problems, self.schedules, machine)
-        except InputError:
-            self._name_refused_row(0, len(self), machine)
-            raise
+        machine, parts = get_machine(machine), []
+        for begin in range(0, max(len(self), 1), _PRICED_AT_ONCE):
+            end = min(begin + _PRICED_AT_ONCE, len(self))
+            try:
+                parts.append(estimate(self.problems[begin:end], self.schedules[begin:end], machine))
+            except InputError:
+                self._name_refused_row(begin, end, machine)
+                raise
+            if progress:
+                progress("Simulating", end / max(len(self), 1))
+        return Estimates(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def _name_refused_row(self, begin: int, end: int, machine: MachineLike) -> None:
         """Halves a range of rows that was refused, and raises the error of the first one at fault."""
@@ -122,11 +120,11 @@ class Timings:
 
 def read_timings(path: FilePath) -> Timings:
     """Reads a CSV file; docs/formats.md has its rules."""
-    return _timings(read_table(path, _COLUMNS, MAX_TIMING_ROWS))
+    return _timings(read_table(path, _COLUMNS))
 
 
 def parse_timings(text: str, source: str = "the table") -> Timings:
-    return _timings(parse_table(text, _COLUMNS, source, most_rows=MAX_TIMING_ROWS))
+    return _timings(parse_table(text, _COLUMNS, source))
 
 
 def row_fields(problem: Problem) -> dict[str, Any]:
@@ -137,6 +135,10 @@ def row_fields(problem: Problem) -> dict[str, Any]:
 
 
 def _timings(table: Table) -> Timings:
+    if len(table.rows) > MAX_TIMING_ROWS:
+        raise InputError(
+            f"{table.source} has {len(table.rows):,} rows, and the limit is {MAX_TIMING_ROWS:,}; split it"
+        )
     _refuse_misspelt(table)
     if not table.rows:
         raise InputError(f"{table.source} has a header but no rows; give one for each launch")
@@ -204,11 +206,17 @@ def _respelled(table: Table, columns: dict[str, list[str]]) -> Table:
 def _refuse_misspelt(table: Table) -> None:
     """Refuses a column that was meant as a field, which would otherwise take its default unnoticed."""
     for name in table.names:
-        if name not in _COLUMNS and not name.startswith(("measured", "predicted")):
-            meant = _OTHER_NAMES.get(name) or misspelling_of(name, _FIELDS)
-            if meant and meant not in table.names:
-                raise InputError(
-                    f"{table.source}: column {name!r} is not a field; rename it {meant!r}, or remove it"
+        if name in _COLUMNS or name.startswith(("measured", "predicted")):  # such as measured_tflops
+            continue
+        if (meant := misspelling_of(name, _COLUMNS)) and meant not in table.names:
+            raise InputError(
+                f"{table.source}: column {name!r} is not a field; rename it {meant!r}, or remove it"
+            )
+        if name in OTHER_NAMES:
+            pairs = zip(table.cells(name), table.cells(OTHER_NAMES[name]), strict=True)
+            if differing := [row for row, (theirs, ours) in enumerate(pairs) if theirs not in ("", ours)]:
+                raise table.error(
+                    differing[0], f"{name} and {meant} differ, but only {meant} is read; keep one"
                 )
 
 
@@ -280,14 +288,8 @@ def _fields(model: type[Value], cells: dict[str, str]) -> dict[str, Any]:
     return {name: _value(model, name, cell) for name, cell in cells.items()}
 
 
-@cache
-def _parts(model: type[Value], name: str) -> list[Any]:
-    return type_parts(model.model_fields[name].annotation)
-
-
+@lru_cache(1 << 14)
 def _value(model: type[Value], name: str, cell: str) -> Any:
-    if cell.isdecimal() and int in _parts(model, name) and len(cell) < 20:
-        return int(cell)
     if name in _LENGTHS:
         return parse_lengths(name, cell, batch=1)
     return from_text(name, model.model_fields[name], cell)

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from tilescope.spec.errors import InputError
+from tilescope.spec.field_text import read_fields
 from tilescope.spec.reading import FilePath, about, check_version, parse_json, plain_keys, read_bytes
 from tilescope.spec.schedule import Schedule
 from tilescope.spec.value import Value, knob
@@ -72,4 +73,16 @@ def load_dispatch_table(path: FilePath) -> DispatchTable:
         if "version" not in document:
             raise InputError("it is not a dispatch table of version 1; write one with tilescope tune --table")
         check_version(document.pop("version"), VERSION)
-        return DispatchTable(version=VERSION, **document)
+        if isinstance(document.get("buckets"), list):
+            document["buckets"] = [_plain_bucket(bucket) for bucket in document["buckets"]]
+        return DispatchTable(**read_fields(DispatchTable.model_fields, document))
+
+
+def _plain_bucket(bucket: Any) -> Any:
+    """One that was edited by hand, in plain spelling. The kernel's own names keep theirs."""
+    if not isinstance(bucket, dict):
+        return bucket
+    fields = read_fields(Bucket.model_fields, bucket)
+    if isinstance(fields.get("schedule"), dict):
+        fields["schedule"] = read_fields(Schedule.model_fields, fields["schedule"])
+    return fields

@@ -1,7 +1,11 @@
-"""The one error that bad input raises."""
+"""The one error that bad input raises, and its suggestions."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+from tilescope.spec.other_names import OTHER_NAMES
+
+_ALIKE, _A_SLIP_APART = 0.6, 0.85  # difflib's measure of likeness
 
 
 class InputError(ValueError):
@@ -11,10 +15,13 @@ class InputError(ValueError):
 def suggest(word: object, known: Iterable[str]) -> str:
     """A closing phrase for a message about an unknown name: the likely one, or else all of them."""
     names = list(known)
-    close = get_close_matches(str(word).lower(), names, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(names)}"
+    meant = misspelling_of(str(word), names, _ALIKE)
+    return f"did you mean {meant!r}?" if meant else f"use one of {', '.join(names)}"
 
 
-def misspelling_of(word: str, known: Iterable[str]) -> str | None:
-    """The known name that `word` is a slip away from, for files that may also hold names of their own."""
-    return next(iter(get_close_matches(word.lower(), list(known), n=1, cutoff=0.85)), None)
+def misspelling_of(word: str, known: Iterable[str], likeness: float = _A_SLIP_APART) -> str | None:
+    """The known name that `word` was meant as. The default suits files that also hold names of their own."""
+    word, names = word.lower()[:200], list(known)
+    if OTHER_NAMES.get(word) in names:
+        return OTHER_NAMES[word]
+    return next(iter(get_close_matches(word, names, n=1, cutoff=likeness)), None)

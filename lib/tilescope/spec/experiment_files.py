@@ -14,7 +14,6 @@ from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.experiment import PROBLEMS, Experiment
 from tilescope.spec.field_text import to_text
 from tilescope.spec.machine_files import machine_names
-from tilescope.spec.models import MODEL_PRESETS
 from tilescope.spec.reading import (
     FilePath,
     about,
@@ -77,13 +76,9 @@ def _flatten(document: dict[str, Any]) -> list[tuple[str, Any]]:
 
 def load_experiment(path: FilePath) -> Experiment:
     """Reads a TOML file. The paths in it start at its folder."""
-    source = Path(os.path.expanduser(path))
-    is_preset = str(path) in MODEL_PRESETS and not source.exists()
-    if source.suffix.lower() == ".json" or is_preset:
-        raise InputError(f"{path} is not an experiment's TOML file; if it is a model, give it as --model")
     content = read_bytes(path, MAX_EXPERIMENT_BYTES)
     with about(path):
-        return from_toml(content, source.parent)
+        return from_toml(content, Path(os.path.expanduser(path)).parent)
 
 
 def save_experiment(experiment: Experiment, path: FilePath) -> None:
@@ -137,6 +132,10 @@ def _build(pairs: list[tuple[str, Any]], version_key: str, folder: Path | None) 
             raise InputError(f"{name} is given twice; keep one")
         fields[name] = value
     check_version(fields.pop(version_key, None), VERSION, version_key)
+    if "model" in fields:
+        raise InputError(
+            "give a model's sizes, not its name; tilescope run --model M --save FILE writes them"
+        )
     for name, value in fields.items():
         if isinstance(value, dict) and name not in _TABLES:
             raise InputError(f"unknown table [{name}]: {suggest(name, _TABLES)}")

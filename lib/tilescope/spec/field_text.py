@@ -1,13 +1,14 @@
 """A field's value as text, for flags, links and text boxes. Its declaration says how to read it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from tilescope.spec.errors import InputError
 from tilescope.spec.lengths import parse_integer, split_list
+from tilescope.spec.reading import plain_keys
 from tilescope.spec.value import Value
 
 _SPELLINGS = {
@@ -36,13 +37,19 @@ def choices(field: FieldInfo) -> list[Any]:
     return [choice for part in parts if get_origin(part) is Literal for choice in get_args(part)]
 
 
+def format_name(text: str) -> str:
+    """Our name for a number format, such as bf16 for "torch.bfloat16". Any other word is only lowered."""
+    word = text.strip().lower()
+    return _SPELLINGS.get(word.removeprefix("torch."), word)
+
+
 def from_text(name: str, field: FieldInfo, text: str) -> Any:
     """The value that `text` spells. What stays text is for the field's validation to read or refuse."""
     parts, word = type_parts(field.annotation), text.strip().lower()
     if word in ("", "none", "auto") and not field.is_required():
         return field.default
     if choices(field):
-        return word if word in choices(field) else _SPELLINGS.get(word.removeprefix("torch."), word)
+        return word if word in choices(field) else format_name(word)
     if nested := [part for part in parts if isinstance(part, type) and issubclass(part, Value)]:
         return text if str in parts else _pairs(name, nested[0], word)
     if parts.count(tuple) == 2:
@@ -52,6 +59,14 @@ def from_text(name: str, field: FieldInfo, text: str) -> Any:
         items = split_list(re.sub(r"(?<=\d)[x×](?=\d)", " ", word))  # a tile is often written 16x256
         return [item if float in parts else parse_integer(name, item) for item in items]
     return parse_integer(name, text) if int in parts else text
+
+
+def read_fields(declared: Mapping[str, FieldInfo], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` under plain names, with the text of each declared field read. The rest is for validation."""
+    return {
+        name: from_text(name, declared[name], value) if name in declared and isinstance(value, str) else value
+        for name, value in plain_keys(given).items()
+    }
 
 
 def to_text(value: Any) -> str:

@@ -51,7 +51,7 @@ def _built_in(name: str) -> Machine:
 
 def _read(path: Path) -> Machine:
     content = read_bytes(path, MAX_MACHINE_BYTES)
-    with about(f"machine file {path}"):
+    with about(path):
         return parse_machine(content, path.stem)
 
 

@@ -32,7 +32,7 @@ def read_bytes(path: FilePath, limit: int) -> bytes:
     try:
         with open(os.path.expanduser(path), "rb") as file:
             size = os.fstat(file.fileno()).st_size  # 0 for a pipe
-            content = file.read(limit + 1) if size <= limit else b""
+            content = file.read((size or limit) + 1) if size <= limit else b""
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except ValueError:

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from tilescope.spec.errors import InputError
 from tilescope.spec.reading import FilePath, about, decode_text, plain_name, read_bytes
 
-MAX_TABLE_BYTES = 1 << 27
+MAX_TABLE_BYTES = 1 << 25
+MAX_TABLE_LINES = 1 << 22
+MAX_TABLE_CELLS = 1 << 26  # with those that short rows leave out
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 50  # searched for the header
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,. '\u00a0\u202f])\d{3}(\1\d{3})*(?:(?!\1)[.,]\d+)?")
@@ -102,30 +104,26 @@ def _number(cell: str, marks: set[str], whole: bool) -> float:
     return number
 
 
-def read_table(path: FilePath, expected: Collection[str], most_rows: int | None = None) -> Table:
+def read_table(path: FilePath, expected: Collection[str]) -> Table:
     """Reads a file. `expected` holds names that the header may have, which tell it from a title above it."""
     content = read_bytes(path, MAX_TABLE_BYTES)
     with about(path):
         text = decode_text(content)
-    return parse_table(text, expected, str(path), most_rows=most_rows)
+    return parse_table(text, expected, str(path))
 
 
 def parse_table(
-    text: str,
-    expected: Collection[str],
-    source: str = "the table",
-    first_line: int = 1,
-    most_rows: int | None = None,
+    text: str, expected: Collection[str], source: str = "the table", first_line: int = 1
 ) -> Table:
     """Reads text. `first_line` is the number of its first line, for a file that is read a part at a time."""
+    _check_count(source, max(text.count("\n"), text.count("\r")), MAX_TABLE_LINES, "lines")
     lines = io.StringIO(text.removeprefix("\ufeff"), newline=None).readlines()
-    if most_rows and len(lines) > most_rows + _TITLE_LINES:
-        raise InputError(f"{source} has {len(lines):,} lines, and the limit is {most_rows:,}; split it")
     start, separator = _find_header(lines, expected, source)
     records = _records(lines[start:], separator, source, start + first_line)
     header_line, headings = next(records)
     while not headings[-1]:
         headings.pop()
+    _check_count(source, len(headings) * len(lines), MAX_TABLE_CELLS, "cells")
     names = tuple(map(plain_name, headings))
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{source}, line {header_line}: two columns are called {repeated[0]!r}; keep one")
@@ -142,6 +140,11 @@ def parse_table(
         rows.append(cells[:width] + [""] * (width - len(cells)))
         row_lines.append(line)
     return Table(source, tuple(headings), names, rows, row_lines, separator)
+
+
+def _check_count(source: str, count: int, limit: int, things: str) -> None:
+    if count > limit:
+        raise InputError(f"{source} has {count:,} {things}, and the limit is {limit:,}; split it")
 
 
 def _records(

@@ -35,9 +35,7 @@ class Value(BaseModel):
         try:
             super().__init__(**{name: _plain(given) for name, given in fields.items()})
         except ValidationError as error:
-            # Each member of a union reports its own failure; the one that got furthest is the meant one.
-            furthest = max(error.errors(), key=lambda found: len(found["loc"]))
-            raise InputError(_describe(type(self), furthest)) from None
+            raise InputError(_describe(type(self), error.errors())) from None
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed."""
@@ -56,11 +54,12 @@ def _plain(given: Any) -> Any:
     return given.tolist() if hasattr(given, "tolist") else given
 
 
-def _describe(model: type[Value], error: ErrorDetails) -> str:
-    """pydantic's account of one failure, as a message for the user."""
-    # Union members appear in the path under names such as "constrained-int", which mean nothing to a user.
-    path = [str(part) for part in error["loc"] if str(part).isidentifier() or isinstance(part, int)]
-    where = ".".join(path)
+def _describe(model: type[Value], errors: list[ErrorDetails]) -> str:
+    """One of pydantic's failures, as a message for the user."""
+    # A misspelt key also leaves the right one missing. Each member of a union reports its own failure,
+    # and the one that got furthest is the meant one.
+    error = max(errors, key=lambda found: (found["type"] == "extra_forbidden", len(found["loc"])))
+    where = _place(error)
     if error["type"] == "extra_forbidden":
         return f"unknown key {error['loc'][-1]!r}: {suggest(error['loc'][-1], model.model_fields)}"
     if error["type"] == "missing":
@@ -68,4 +67,13 @@ def _describe(model: type[Value], error: ErrorDetails) -> str:
     if error["type"] == "value_error":
         reason = str(error["ctx"]["error"])
         return f"{where}: {reason}" if where else reason
-    return f"{where} is {repr(error['input'])[:60]}, but {error['msg'].removeprefix('Input ')}"
+    wanted = error["msg"].removeprefix("Input ")
+    if error["type"] == "literal_error":
+        alike = [each for each in errors if each["type"] == "literal_error" and _place(each) == where]
+        wanted = f"should be {', or '.join(each['ctx']['expected'] for each in alike)}"
+    return f"{where} is {repr(error['input'])[:60]}, but {wanted}"
+
+
+def _place(error: ErrorDetails) -> str:
+    """Union members appear in a path under names such as "constrained-int", which mean nothing to a user."""
+    return ".".join(str(part) for part in error["loc"] if str(part).isidentifier() or isinstance(part, int))

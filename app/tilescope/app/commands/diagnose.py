@@ -5,16 +5,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from tilescope.app.terminal import Switch, labelled, print_json, progress_bar
+from tilescope.app.terminal import MODEL_HELP, Switch, labelled, print_json, progress_bar
 from tilescope.app.value_flags import Flag, field_flag, flags_type, given_flags, text_flag
 from tilescope.spec.attention import Attention
 from tilescope.spec.errors import InputError
-from tilescope.spec.field_text import from_text
+from tilescope.spec.field_text import read_fields
 from tilescope.spec.saving import check_writable
 from tilescope.spec.schedule import Schedule
 
 _LABEL_WIDTH = 18
-_FIELDS = Attention.model_fields | Schedule.model_fields
+_TILES = ("tile_q", "tile_kv", "split_kv")
+_FIELDS = Attention.model_fields | {name: Schedule.model_fields[name] for name in _TILES}
 _BOTH, _WRITING, _READING = (
     Group(title, sort_key=place)
     for place, title in enumerate(["Both for probes and for a dump", "Writing probes", "Reading outputs"])
@@ -27,7 +28,7 @@ def _fields(group: Group, *names: str) -> list[Flag]:
 
 _OPTION_FLAGS = _fields(_BOTH, "window", "chunk", "softcap", "scale", "causal", "latent_dim")
 _PROBE_FLAGS = [
-    text_flag("model", "A model preset, a config.json, its folder or a Hub name", _WRITING),
+    text_flag("model", MODEL_HELP, _WRITING),
     text_flag("layer", "The model's kind of attention layer", _WRITING),
     *_fields(_WRITING, "heads", "kv_heads", "head_dim", "v_dim", "page_size", "sinks", "bias"),
     text_flag("dtype", "Number format of the cache [f32, f16, bf16, fp8, int8; default f16]", _WRITING),
@@ -44,11 +45,11 @@ _KERNEL_FLAGS = [
         _READING,
     ),
     text_flag(
-        "cache_order",
+        "order",
         "Axes of a dump's cache; worked out if not given [NHD, HND, vllm, flashinfer, flashinfer-HND]",
         _READING,
     ),
-    *_fields(_READING, "tile_q", "tile_kv", "split_kv"),
+    *_fields(_READING, *_TILES),
 ]
 
 if TYPE_CHECKING:
@@ -98,14 +99,10 @@ def diagnose(
 
 
 def _read_outputs(files: tuple[Path, ...], json: bool, given: dict[str, Any]) -> int:
-    settings = {
-        name: from_text(name, _FIELDS[name], text) if name in _FIELDS and isinstance(text, str) else text
-        for name, text in given.items()
-    }
     from tilescope.run.diagnosis.files import diagnose_files  # only here, so that --help does not wait for it
 
     with progress_bar() as progress:
-        found = diagnose_files(files, progress=progress, order=settings.pop("cache_order", None), **settings)
+        found = diagnose_files(files, progress=progress, **read_fields(_FIELDS, given))
     if json:
         print_json(found.to_dict())
     else:

@@ -1,27 +1,33 @@
-"""`tilescope model`: a model's kinds of attention layer, and the size of its KV cache."""
+"""`tilescope model`: a model's kinds of attention layer, its matmuls, and the size of its KV cache."""
 
 from itertools import pairwise
 from typing import Any
 
 from tilescope.app.terminal import Switch, print_json
 from tilescope.spec.lengths import parse_integer
-from tilescope.spec.models import LayerKind, Model, load_model
+from tilescope.spec.models import MODEL_PRESETS, LayerKind, Model, load_model
 
 DEFAULT_CONTEXT = 8192
 
 
-def model(model: str, /, *, context: str = str(DEFAULT_CONTEXT), json: Switch = False) -> None:
-    """Show a model's kinds of attention layer and the size of its KV cache.
+def model(model: str | None = None, /, *, context: str = str(DEFAULT_CONTEXT), json: Switch = False) -> None:
+    """Show a model's kinds of attention layer, its matmuls and the size of its KV cache.
 
     Parameters
     ----------
     model
-        A preset (such as deepseek-v3 or llama-3.1-8b), a config.json, its folder, or a Hub name.
+        A preset, a config.json, its folder, or a Hub name. Without one, the presets are listed.
     context
         Tokens in the one sequence whose cache is sized, such as 4096 or 128k.
     json
         Print JSON.
     """
+    if model is None:
+        if json:
+            print_json(list(MODEL_PRESETS))
+        else:
+            print(*MODEL_PRESETS, sep="\n")
+        return
     found, tokens = load_model(model), parse_integer("context", context)
     if json:
         print_json(_summary(found, tokens))
@@ -49,6 +55,7 @@ def _summary(model: Model, context: int) -> dict[str, Any]:
 
 def _report(model: Model, context: int) -> str:
     total = model.kv_bytes(context)
+    rounded = f"{total / 2**30:,.1f} GiB" if total >> 30 else f"{total / 2**20:,.1f} MiB"
     rows = [["kind", "layers", "q heads", "KV heads", "QK width", "V width", "mask", "bytes/token"]]
     for kind in model.kinds:
         sizes = (len(kind.layers), kind.heads, kind.kv_heads, kind.head_dim, kind.v_dim)
@@ -57,6 +64,12 @@ def _report(model: Model, context: int) -> str:
     if model.recurrent_layers:
         notes.append(
             f"{len(model.recurrent_layers)} recurrent layers keep a state of fixed size, not counted."
+        )
+    if experts := model.experts:
+        shared = f", and shared ones of width {experts.shared_size:,}" if experts.shared_size else ""
+        notes.append(
+            f"experts: {experts.per_token} of {experts.count} for each token, "
+            f"of width {experts.intermediate_size:,}{shared}; layers {_indices(experts.layers)}"
         )
     if model.max_context and context > model.max_context:
         notes.append(f"The config declares a context of only {model.max_context:,} tokens.")
@@ -70,8 +83,12 @@ def _report(model: Model, context: int) -> str:
             "",
             *notes,
             "",
+            *_table(
+                [["matmul", "n", "k"], *([name, str(n), str(k)] for name, (n, k) in model.matmuls.items())]
+            ),
+            "",
             f"16-bit KV cache: {model.kv_bytes_per_token:,} bytes per token; "
-            f"{total:,} bytes ({total / 2**20:,.1f} MiB) for one sequence of {context:,} tokens",
+            f"{total:,} bytes ({rounded}) for one sequence of {context:,} tokens",
         ]
     )
 
@@ -104,7 +121,7 @@ def _indices(layers: tuple[int, ...]) -> str:
 
 def _table(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = [str.ljust if title in ("kind", "mask") else str.rjust for title in rows[0]]
+    aligns = [str.ljust if title in ("kind", "mask", "matmul") else str.rjust for title in rows[0]]
     return [
         "  ".join(align(cell, width) for cell, width, align in zip(row, widths, aligns, strict=True))
         for row in rows

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tilescope.app.terminal import progress_bar
 from tilescope.spec.tables import Table, as_text
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ def predict(table: Path, /, *, machine: str = "cpu") -> None:
 
     timings = read_timings(table)
     chip = get_machine(machine)
-    estimates = timings.predict(chip)
+    with progress_bar() as progress:
+        estimates = timings.predict(chip, progress)
     assert timings.table
     _write(timings.table, estimates.predicted_us.tolist())
     print("\n".join(_notes(timings, estimates, chip)), file=sys.stderr)

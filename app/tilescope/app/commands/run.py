@@ -24,8 +24,8 @@ def run(
     Parameters
     ----------
     source
-        An experiment's TOML file or link, or a preset: mla-low-latency or mla-high-throughput.
-        A model, and then any other flag, changes it.
+        An experiment's TOML file or link; a preset: mla-low-latency or mla-high-throughput; or a model.
+        Flags change it.
     json
         Print JSON.
     save

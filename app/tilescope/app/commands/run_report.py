@@ -10,11 +10,10 @@ from tilescope.spec.mla import MlaLayer
 from tilescope.spec.problem import Attention, Problem
 
 _LABEL_WIDTH = 11
-_ALWAYS_SHOWN = {
-    *("batch", "kv_len", "q_len", "heads", "kv_heads", "head_dim", "hidden"),
-    *("m", "n", "k", "kind", "rows", "width", "dtype"),
-    *("tokens", "experts", "per_token", "scheme"),
-}
+_ALWAYS_SHOWN = (  # in this order, before the others
+    *("scheme", "kind", "m", "n", "k", "rows", "width", "tokens", "experts", "per_token"),
+    *("batch", "kv_len", "q_len", "heads", "kv_heads", "head_dim", "hidden", "dtype"),
+)
 
 
 def report(result: Result) -> str:
@@ -86,7 +85,9 @@ def _step_table(result: Result) -> list[str]:
 
 def _describe(problem: Problem | Layer) -> str:
     """Its sizes, and every other field that is not at its default."""
-    shown = problem.model_dump(include=_ALWAYS_SHOWN) | problem.model_dump(exclude_defaults=True)
+    fields = problem.model_dump()
+    shown = {name: fields[name] for name in _ALWAYS_SHOWN if name in fields}
+    shown |= problem.model_dump(exclude_defaults=True)
     attention = problem.attention if isinstance(problem, MlaLayer) else problem
     if isinstance(attention, Attention):
         for name, lens in (("kv_len", attention.kv_lens), ("q_len", attention.q_lens)):

@@ -50,9 +50,8 @@ class Case:
             lse_room = 4 * FORMATS[rounded].roundoff * (1 + np.abs(np.nan_to_num(expected.lse, neginf=0)))
             lse_tolerance = (expected.lse_tolerance + lse_room) * slack
             tolerance = expected.tolerance * slack
-            if FORMATS[
-                precision
-            ].quantised:  # a row's codes share a step, so small values lose as much as large
+            # A row's codes share a step, so small values lose as much as large ones.
+            if FORMATS[precision].quantised:
                 tolerance = np.broadcast_to(tolerance.max(axis=1, keepdims=True), tolerance.shape)
             expected = replace(expected, tolerance=tolerance, lse_tolerance=lse_tolerance)
             self._graded[precision] = Graded(self, expected, FORMATS[rounded].roundoff * slack)
@@ -76,10 +75,10 @@ class Case:
 
     def _check_answerable(self, expected: Expected) -> None:
         if len(broken := np.flatnonzero(~np.isfinite(expected.stored).all(axis=1))):
+            sequence = self.owners[broken[0] // self.call.problem.heads]
             raise InputError(
-                f"sequence {self.owners[broken[0] // self.call.problem.heads]} has NaN or "
-                "infinity in its q, or "
-                "in a slot that holds one of its tokens, so there is no right answer; look at what wrote them"
+                f"sequence {sequence} has NaN or infinity in its q, or in a slot that holds one of its "
+                "tokens, so there is no right answer; look at what wrote them"
             )
 
 

@@ -10,10 +10,11 @@ from tilescope.check.faults.rotary import turned
 from tilescope.kernels.arrays import as_array, integers, numbers
 from tilescope.kernels.cache import KVCache
 from tilescope.plan.tiling import unroll
-from tilescope.run.tensor_files import check_not_bits
+from tilescope.run.array_files import by_known_names, check_not_bits
 from tilescope.spec.attention import Attention
 from tilescope.spec.errors import InputError, misspelling_of, suggest
 from tilescope.spec.formats import FORMATS
+from tilescope.spec.reading import plain_name
 
 _NAMES = {  # ours, and what other libraries call the same thing
     "q": "query", "k_cache": "key_cache k_pages paged_k_cache k",
@@ -25,8 +26,8 @@ _NAMES = {  # ours, and what other libraries call the same thing
     "scale": "sm_scale softmax_scale", "window": "sliding_window", "window_left": "",
     "softcap": "logits_soft_cap soft_cap", "causal": "is_causal", "chunk": "", "latent_dim": "kv_lora_rank",
     "k_scale": "k_descale", "v_scale": "v_descale", "sinks": "s_aux", "bias": "", "cos": "", "sin": "",
-    "interleaved": "", "k_new": "", "v_new": "", "slot_mapping": "", "out": "output o", "lse": "softmax_lse",
-    "tile_q": "block_m", "tile_kv": "block_n", "split_kv": "partition_size",
+    "interleaved": "", "k_new": "", "v_new": "", "slot_mapping": "", "out": "output o attn_output",
+    "lse": "softmax_lse", "tile_q": "block_m", "tile_kv": "block_n", "split_kv": "partition_size",
 }  # fmt: skip
 _ALIASES = {alias: name for name, others in _NAMES.items() for alias in (name, *others.split())}
 _NOT_READ = {  # they change the right answer, so a dump cannot be judged without them
@@ -39,21 +40,15 @@ MAX_DUMP_TABLE = 1 << 26  # entries of its block table
 
 def by_our_names(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The arguments that we know, and the names of the others."""
-    known: dict[str, Any] = {}
-    for name, value in given.items():
-        if value is not None and (ours := _ALIASES.get(name.lower())):
-            if ours in known:
-                raise InputError(f"{name} and another array both give {ours}; keep one")
-            known[ours] = value
-    return known, [name for name in given if name.lower() not in _ALIASES]
+    return by_known_names(given, _ALIASES)
 
 
 def refuse_unused(names: list[str], arguments: Mapping[str, Any]) -> None:
     """Refuses an unknown array that was meant as an argument: the verdict would be about another call."""
     for name in names:
-        if name.lower() in _NOT_READ:
-            raise InputError(f"{name} changes the right answer, but is not read; {_NOT_READ[name.lower()]}")
-        meant = misspelling_of(name, _ALIASES)
+        if fix := _NOT_READ.get(plain_name(name)):
+            raise InputError(f"{name} changes the right answer, but is not read; {fix}")
+        meant = misspelling_of(plain_name(name), _ALIASES)
         if meant and _ALIASES[meant] not in arguments:
             raise InputError(f"unknown array {name[:60]!r}: did you mean {meant!r}? Rename it, or remove it")
 
@@ -72,6 +67,8 @@ def number(arguments: Mapping[str, Any], name: str, default: Any = None) -> Any:
     array = as_array(name, arguments[name])
     if array.size != 1:
         raise InputError(f"{name} has shape {array.shape}, but must be one number")
+    if np.isnan(array).any():
+        raise InputError(f"{name} is NaN; give a number, or leave it out")
     return array.item()
 
 

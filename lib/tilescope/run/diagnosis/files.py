@@ -14,7 +14,7 @@ from tilescope.kernels.arrays import as_array
 from tilescope.run.array_files import read_arrays
 from tilescope.run.diagnosis.cases import Case, read_case
 from tilescope.run.diagnosis.dumps import by_our_names, check_name, number, refuse_unused
-from tilescope.run.diagnosis.probes import Probes, place_of
+from tilescope.run.diagnosis.probes import Probes, place_of, purpose_of
 from tilescope.run.diagnosis.verdict import Diagnosis, diagnose_cases
 from tilescope.run.progress import Progress, quiet
 from tilescope.run.request import make_experiment
@@ -23,7 +23,7 @@ from tilescope.spec.attention import Attention
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.formats import FORMATS
-from tilescope.spec.reading import FilePath, about, check_version
+from tilescope.spec.reading import FilePath, about, check_version, plain_name
 from tilescope.spec.saving import save_bytes
 
 VERSION = 1
@@ -33,8 +33,9 @@ Source = FilePath | Mapping[str, Any]
 def probes_for(problem: Any = None, /, *, append: bool = False, rope: Any = None, **fields: Any) -> Probes:
     """The probes of a problem. `problem` and `fields` are what `make_experiment` takes, or an Attention."""
     source = Experiment(problem=problem) if hasattr(problem, "op") else problem
+    pairing: Any = rope.strip().lower() if isinstance(rope, str) else rope
     chosen: Any = make_experiment(source, **fields).problem
-    return Probes(chosen, append, rope)
+    return Probes(chosen, append, pairing)
 
 
 def write_probes(path: FilePath, problem: Any = None, /, **fields: Any) -> list[str]:
@@ -101,13 +102,13 @@ def diagnose_files(
             notes.append(f"The probe {name!r:.40} has no output, so it was left out.")
             continue
         with about(name[:40]) if probes else nullcontext():
-            cases.append(read_case(name, arguments | given, order or ("NHD" if probes else None)))
+            cases.append(read_case(name, arguments | given, order or ("NHD" if purpose_of(name) else None)))
     if not cases:
         wanted = (
             f"one array for each probe, named as in {next(iter(probes)):.40}.out" if probes else "it as out"
         )
         raise InputError(f"the kernel's output is missing; add {wanted}")
-    if probes:
+    if any(map(purpose_of, probes)):
         notes += probe_notes(cases)
     else:
         notes.append(_reading(cases[0]))
@@ -165,7 +166,7 @@ def _read(sources: Sequence[Source]) -> dict[str, Any]:
 def _by_probe(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Each probe's arrays; empty for a dump. An array that has only a probe's name is its output."""
     probes: dict[str, dict[str, Any]] = {}
-    if any(name.lower() in ("q", "query") for name in arrays):
+    if any(plain_name(name) in ("q", "query") for name in arrays):
         return probes
     for name, array in arrays.items():
         probe, dot, member = name.replace("/", ".").rpartition(".")

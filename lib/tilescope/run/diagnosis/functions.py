@@ -13,7 +13,7 @@ from tilescope.run.diagnosis.cases import read_case
 from tilescope.run.diagnosis.dumps import by_our_names, readings
 from tilescope.run.diagnosis.files import diagnose_files, probe_notes, probes_for
 from tilescope.run.diagnosis.probes import Probes
-from tilescope.run.diagnosis.verdict import Diagnosis, Finding, check_precision, diagnose_cases
+from tilescope.run.diagnosis.verdict import Diagnosis, Finding, diagnose_cases, read_precision
 from tilescope.spec.errors import InputError, suggest
 
 # Options that are probed too if the function names them, with a value and the probes that it matters to.
@@ -28,7 +28,7 @@ def diagnose(
 
     For a function, `problem` and `fields` are what `make_experiment` takes, or an Attention.
     """
-    check_precision(precision)
+    precision = read_precision(precision)
     if not callable(kernel):
         sources = [*(kernel if isinstance(kernel, list | tuple) else [kernel]), *filter(None, [problem])]
         return diagnose_files(sources, precision=precision, **fields)

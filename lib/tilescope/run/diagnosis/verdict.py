@@ -14,6 +14,7 @@ from tilescope.run.diagnosis.matching import Evidence, Match, cover, matches
 from tilescope.run.diagnosis.probes import EQUAL_SCORES, kind_of
 from tilescope.run.progress import Progress, quiet
 from tilescope.spec.errors import InputError, suggest
+from tilescope.spec.field_text import format_name
 
 _OVERFLOW = "f16-overflow"
 
@@ -90,16 +91,19 @@ class Diagnosis:
         return {"ok": self.ok, "summary": self.summary, "fault": self.fault, **details}
 
 
-def check_precision(precision: str | None) -> None:
+def read_precision(given: str | None) -> str | None:
+    """Our name for it, from any usual spelling."""
+    precision = None if given is None else format_name(str(given))
     if precision not in (None, *PRECISIONS):
-        raise InputError(f"precision is {precision!r}; {suggest(precision, PRECISIONS)}")
+        raise InputError(f"precision is {given!r}; {suggest(given, PRECISIONS)}")
+    return precision
 
 
 def diagnose_cases(
     cases: Sequence[Case], precision: str | None = None, progress: Progress = quiet
 ) -> Diagnosis:
     """A kernel is correct only in its evident or stated precision. A fault may show through a coarser one."""
-    check_precision(precision)
+    precision = read_precision(precision)
     first = precision or coarsest([output_format(cases), *(case.input_format for case in cases)])
     names = list(PRECISIONS)
     found = _at_precision(cases, first, progress)

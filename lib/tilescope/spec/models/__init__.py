@@ -3,7 +3,7 @@
 from tilescope.spec.models.kinds import Latent, LayerKind, Rope
 from tilescope.spec.models.model import Experts, Model
 from tilescope.spec.models.presets import MODEL_PRESETS
-from tilescope.spec.models.sources import load_hub_model, load_model, parse_config
+from tilescope.spec.models.sources import load_hub_model, load_model, names_a_model, parse_config
 
 __all__ = [
     "MODEL_PRESETS",
@@ -14,5 +14,6 @@ __all__ = [
     "Rope",
     "load_hub_model",
     "load_model",
+    "names_a_model",
     "parse_config",
 ]

@@ -50,6 +50,12 @@ def wrong(key: str, given: object, wanted: str) -> InputError:
     return InputError(f"{key} is {repr(given)[:60]}, but must be {wanted}")
 
 
+def lower_keys(table: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A key that was typed in another letter case must not pass for an unrelated one."""
+    lowered = {key: key.strip().lower() for key in table}
+    return {lower: table.get(lower, table[key]) for key, lower in lowered.items()}
+
+
 @dataclass(frozen=True)
 class Keys:
     """An omitted key takes its family's default. A key that is given as null does not."""
@@ -102,7 +108,7 @@ class Keys:
         key, given = self.find(name)
         if given is not None and not isinstance(given, dict):
             raise wrong(key, given, "an object")
-        return given or {}
+        return lower_keys(given or {})
 
     def entries(self, name: str) -> list[Any] | None:
         key, given = self.find(name)

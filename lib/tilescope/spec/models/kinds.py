@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from tilescope.spec.attention import Attention
 
 CACHE_VALUE_BYTES = 2  # a model's cache sizes are quoted for a 16-bit cache
+ATTENTION_FIELDS = (  # of an attention Problem, that a model decides
+    *("heads", "kv_heads", "head_dim", "v_dim", "latent_dim", "window", "chunk", "top_k"),
+    *("scale", "softcap", "sinks", "alibi", "logn"),
+)
 
 
 class Rope(Value):
@@ -108,9 +112,7 @@ class LayerKind(Value):
         """One such layer as a Problem. MLA is in absorbed form. Any field of Attention may be given."""
         from tilescope.spec.attention import Attention  # late, since its number formats are slow to load
 
-        carried = ("heads", "kv_heads", "head_dim", "latent_dim", "window", "chunk", "top_k")
-        scores = ("scale", "softcap", "sinks", "alibi", "logn")
-        fields = {name: given for name in carried + scores if (given := getattr(self, name))}
-        if not self.mla and self.v_dim != self.head_dim:
-            fields["v_dim"] = self.v_dim
+        fields = {name: given for name in ATTENTION_FIELDS if (given := getattr(self, name))}
+        if self.mla or self.v_dim == self.head_dim:
+            del fields["v_dim"]
         return Attention(**fields | overrides)

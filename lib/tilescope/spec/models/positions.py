@@ -41,7 +41,7 @@ def read_rope(keys: Keys, family: Family, mask: str, index: int, width: int, par
     return Rope(
         dim=width,
         theta=theta,
-        scaling=table.get("rope_type") or table.get("type") or "default",
+        scaling=_scaling(table),
         factor=keys.number("factor") or 1.0,
         parameters=tuple(sorted(entry for entry in numbers.items() if entry[0] not in _OWN_FIELDS)),
     )
@@ -50,11 +50,18 @@ def read_rope(keys: Keys, family: Family, mask: str, index: int, width: int, par
 def yarn_score_factor(keys: Keys, family: Family, mask: str) -> float:
     """What MLA multiplies its softmax scale by. Other models fold YaRN's factor into the rotation."""
     table = _parameters(keys, family, mask)
-    if (table.get("rope_type") or table.get("type")) in (None, "default") or not table.get("mscale_all_dim"):
+    if _scaling(table) == "default" or not table.get("mscale_all_dim"):
         return 1.0
     scaling = Keys((table,))
     stretch = max(scaling.number("factor") or 1, 1)
     return (1 + 0.1 * (scaling.number("mscale_all_dim") or 0) * math.log(stretch)) ** 2
+
+
+def _scaling(table: Mapping[str, Any]) -> str:
+    name = table.get("rope_type") or table.get("type") or "default"
+    if not isinstance(name, str):
+        raise wrong("rope_type", name, "text")
+    return name.strip().lower()
 
 
 def _parameters(keys: Keys, family: Family, mask: str) -> Mapping[str, Any]:

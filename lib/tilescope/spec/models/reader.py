@@ -9,7 +9,7 @@ from tilescope.spec.errors import InputError, misspelling_of
 from tilescope.spec.models.attention import read_kinds
 from tilescope.spec.models.families import Family, find_family
 from tilescope.spec.models.feed_forward import read_feed_forward
-from tilescope.spec.models.keys import Keys, wrong
+from tilescope.spec.models.keys import Keys, lower_keys, wrong
 from tilescope.spec.models.layer_types import LONGEST_CONTEXT, count_layers, layer_masks, listed_types
 from tilescope.spec.models.model import Model
 from tilescope.spec.models.overrides import layer_overrides
@@ -27,7 +27,7 @@ _KEYS_NAMED = 12
 def read_config(config: Table, name: str) -> Model:
     """The model that a parsed config.json describes. `name` labels it, and any refusal."""
     with about(name):
-        return _read(_lower_keys(config), name)
+        return _read(lower_keys(config), name)
 
 
 def _read(config: Table, name: str) -> Model:
@@ -82,14 +82,8 @@ def _text_model(config: Table) -> Table:
     """The language model inside a multimodal one."""
     for name in _TEXT_SECTIONS:
         if section := Keys((config,)).section(name):
-            config = _lower_keys(section)
+            config = section
     return config
-
-
-def _lower_keys(table: Table) -> Table:
-    """A key that was typed in another letter case must not pass for an unrelated one."""
-    lowered = {key: key.strip().lower() for key in table}
-    return {lower: table.get(lower, table[key]) for key, lower in lowered.items()}
 
 
 def _architecture(table: Table) -> str:

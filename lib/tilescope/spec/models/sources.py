@@ -28,9 +28,8 @@ def load_model(source: FilePath) -> Model:
     if os.path.exists(path):
         folder = os.path.basename(os.path.dirname(os.path.abspath(path)))
         return _read_file(path, folder if path.name == "config.json" else path.name)
-    for preset, config in MODEL_PRESETS.items():
-        if _letters(name) == _letters(preset):
-            return read_config(config, preset)
+    if preset := _preset(name):
+        return read_config(MODEL_PRESETS[preset], preset)
     is_path = not isinstance(source, str) or name.lower().endswith(".json")
     if not is_path and _HUB_NAME.fullmatch(name) and not os.path.isdir(path.parent):
         return load_hub_model(name)
@@ -39,6 +38,13 @@ def load_model(source: FilePath) -> Model:
     raise InputError(
         f"{name!r} is not a model preset, a file or a Hub name (owner/model); {suggest(name, MODEL_PRESETS)}"
     )
+
+
+def names_a_model(source: FilePath) -> bool:
+    """Whether it is a preset, a JSON file or a folder. What looks like a Hub name may be a mistyped path."""
+    name = os.path.expanduser(source)
+    is_preset = bool(_preset(name)) and not os.path.exists(name)
+    return is_preset or name.lower().endswith(".json") or os.path.isdir(name)
 
 
 def load_hub_model(name: str) -> Model:
@@ -56,8 +62,13 @@ def parse_config(data: bytes, name: str = "config.json") -> Model:
     return read_config(config, name)
 
 
-def _letters(name: str) -> str:
-    return re.sub(r"[-_. ]", "", name.lower())
+def _preset(name: str) -> str | None:
+    """The one of this name, whatever its letter case and punctuation."""
+
+    def letters(text: str) -> str:
+        return re.sub(r"[-_. ]", "", text.lower())
+
+    return next((preset for preset in MODEL_PRESETS if letters(preset) == letters(name)), None)
 
 
 def _read_file(path: Path, name: str) -> Model:
