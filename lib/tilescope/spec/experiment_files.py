@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from tilescope.spec.schedule import Schedule
 VERSION = 1
 MAX_EXPERIMENT_BYTES = 1 << 24
 _TABLES = ("problem", "schedule", "tiles", "machine", "sparse")
+_NUMBER_LIST = re.compile(r"\[\n((?: +[-+.e\d]+,\n)+) *\]")
 _PACKED = "~"  # opens a link's value that is compressed JSON
 _LONGEST_PLAIN = 200  # characters of a value in a link
 
@@ -49,7 +51,8 @@ def to_toml(experiment: Experiment, folder: Path | None = None) -> str:
     if experiment.tensors and folder:
         tensors = os.path.realpath(os.path.expanduser(experiment.tensors))
         document["tensors"] = os.path.relpath(tensors, folder.resolve())
-    return tomli_w.dumps(document)
+    # tomli_w gives each number of a list a line of its own, which makes a tile hard to read.
+    return _NUMBER_LIST.sub(lambda found: f"[{' '.join(found[1].split())[:-1]}]", tomli_w.dumps(document))
 
 
 def from_toml(content: str | bytes, folder: Path | None = None) -> Experiment:
