@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilescope.plan.buffers import check_buffers
-from tilescope.spec.machine import load_machine
+from tilescope.spec.machine_files import load_machine
 from tilescope.spec.problem import Attention, Matmul, RowOp, Transfer
 from tilescope.spec.schedule import Schedule
 

@@ -8,7 +8,7 @@ import pytest
 
 import tilescope as ts
 from tilescope.sim.timings import read_timings
-from tilescope.spec.machine import load_machine
+from tilescope.spec.machine_files import load_machine
 from tilescope.spec.models import MODEL_PRESETS, load_model
 
 FORMATS = (Path(__file__).parents[2] / "docs" / "formats.md").read_text()

@@ -1,8 +1,7 @@
 import pytest
 
 from tilescope.spec.errors import InputError
-from tilescope.spec.machine import load_machine
-from tilescope.spec.machine_files import format_machine, machine_names, parse_machine
+from tilescope.spec.machine_files import format_machine, load_machine, machine_names, parse_machine
 
 
 @pytest.mark.parametrize("name", machine_names())

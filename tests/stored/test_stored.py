@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 
 import tilescope as ts
 from tilescope.sim.timings import read_timings
-from tilescope.spec.machine import load_machine
+from tilescope.spec.machine_files import load_machine
 from tilescope.tune.profile import load_profile
 from tilescope.tune.sampler import problem_key
 from tilescope.tune.session import reopen

@@ -8,7 +8,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from tilescope.spec.machine import Machine, load_machine
+from tilescope.spec.machine import Machine
+from tilescope.spec.machine_files import load_machine
 
 WHILE_BUSY = "measured while other programs ran"
 _LANES = {"avx2": 8, "avx512": 16}  # floats in a vector; other builds have 4

@@ -12,8 +12,8 @@ from platformdirs import user_cache_path
 
 from tilescope.sim.cpu_facts import WHILE_BUSY, cpu_name, is_busy, nominal_cpu
 from tilescope.spec.errors import InputError
-from tilescope.spec.machine import Machine, load_machine
-from tilescope.spec.machine_files import FOLDER, format_machine
+from tilescope.spec.machine import Machine
+from tilescope.spec.machine_files import FOLDER, format_machine, load_machine
 from tilescope.spec.saving import save_text
 
 MachineLike = str | os.PathLike[str] | Machine

@@ -16,8 +16,8 @@ from tilescope.spec.field_text import from_text
 from tilescope.spec.layers import Layer
 from tilescope.spec.lengths import parse_lengths
 from tilescope.spec.limits import MAX_BATCH, MAX_LENGTH, MAX_THREADS
-from tilescope.spec.machine import Machine, load_machine
-from tilescope.spec.machine_files import machine_names
+from tilescope.spec.machine import Machine
+from tilescope.spec.machine_files import load_machine, machine_names
 from tilescope.spec.mla import MlaLayer
 from tilescope.spec.problem import Attention, Matmul, Problem, RowOp, Transfer
 from tilescope.spec.schedule import Schedule

@@ -200,10 +200,3 @@ class Machine(Value):
         """Of one core's matrix pipe, on operands of this many bits."""
         speedup = self.int8_speedup * (bits <= 8) + 1.0 * (bits == 16) + self.f32_speedup * (bits == 32)
         return self.matrix_macs * self.clock_mhz * speedup
-
-
-def load_machine(name_or_path: Any) -> Machine:
-    """A built-in machine by name, or a TOML file. "cpu" is nominal here; `sim.get_machine` measures it."""
-    from tilescope.spec.machine_files import read_machine  # which imports this module
-
-    return read_machine(name_or_path)

@@ -31,8 +31,8 @@ def machine_names() -> list[str]:
     return sorted([*_ALIASES, *(path.stem for path in FOLDER.glob("*.toml"))])
 
 
-def read_machine(name_or_path: FilePath) -> Machine:
-    """A built-in machine by its name, or a TOML file."""
+def load_machine(name_or_path: FilePath) -> Machine:
+    """A built-in machine by name, or a TOML file. "cpu" is nominal here; `sim.get_machine` measures it."""
     given = os.fspath(name_or_path)
     name = given.strip().lower()
     if name in machine_names():
@@ -77,7 +77,7 @@ def _inherited(base: object) -> dict[str, Any]:
     """The fields of a built-in machine. Its accuracy is marked as borrowed, since it was another chip's."""
     if (name := str(base).strip().lower()) not in machine_names():
         raise InputError(f"base is {base!r:.60}: {suggest(name, machine_names())}")
-    fields = read_machine(name).model_dump(exclude_unset=True, exclude={"description"})
+    fields = load_machine(name).model_dump(exclude_unset=True, exclude={"description"})
     for accuracy in fields.get("accuracy", {}).values():
         accuracy["borrowed_from"] = accuracy.get("borrowed_from") or fields["name"]
     return fields

@@ -13,8 +13,7 @@ from tilescope.app.views.probes import time_probes
 from tilescope.app.wording import machine_text, sentence
 from tilescope.sim.calibration import percentage_error
 from tilescope.sim.timings import Timings, parse_timings
-from tilescope.spec.machine import load_machine
-from tilescope.spec.machine_files import machine_names
+from tilescope.spec.machine_files import load_machine, machine_names
 from tilescope.spec.tables import MAX_TABLE_BYTES
 
 _HEIGHT = 340
