@@ -23,6 +23,7 @@ _UNSPLIT_TASKS = 64  # a sequence with more query tiles times KV heads than this
 _WIDE_HEADS = 384  # Q plus output columns; past this, 256 rows of them crowd a 512 KiB L2
 _STREAMED_ROWS = 4  # so few rows only stream float weights, which goes fastest in long stretches
 _LONGEST_STRETCH = 1536  # rows of weights
+_WIDEST_PLAIN = 512  # columns; each task transposes its rows of x, which then costs about 2% of it
 
 
 def available_threads() -> int:
@@ -65,19 +66,23 @@ def _attention(problem: Attention, wanted_tasks: int) -> Schedule:
 def _matmul(problem: Matmul, threads: int) -> Schedule:
     groups = problem.expert_rows or (problem.m,)
     longest, products = max(groups), problem.batch * (len(groups) - groups.count(0))
-    tile_m = ceil_div(longest, ceil_div(longest, 256))
+    is_plain = problem.weight_bits > 8 and not problem.transpose_w
+    tile_m = ceil_div(longest, ceil_div(longest, 128 if is_plain else 256))
+    if is_plain and tile_m < longest:
+        tile_m = round_up(tile_m, 16)  # whole panels
     row_tiles = products * ceil_div(longest, tile_m)
-    if longest <= _STREAMED_ROWS and problem.weight_bits > 8 and not problem.transpose_w:
-        # Equal stretches, as long as they can be while every thread gets as many as the others.
+    if is_plain:
+        # Equal tiles, as wide as they can be while every thread gets as many as the others.
+        widest, least = (_LONGEST_STRETCH, 1) if longest <= _STREAMED_ROWS else (_WIDEST_PLAIN, 2 * threads)
         in_step = threads // gcd(threads, row_tiles)
-        column_tasks = round_up(ceil_div(problem.n, _LONGEST_STRETCH), in_step)
+        column_tasks = round_up(max(ceil_div(problem.n, widest), ceil_div(least, row_tiles)), in_step)
         tile_n = round_up(ceil_div(problem.n, column_tasks), 16)
     else:
         column_tasks = ceil_div(2 * _TASKS_PER_THREAD * threads, row_tiles)
         tile_n = min(1024 if problem.transpose_w else 256, round_up(ceil_div(problem.n, column_tasks), 64))
-    # Long stretches of weights stream fastest. Only many float rows need a decoded tile that stays in L2.
-    decoded = problem.activation_bits > 8 and tile_m > FEW_ROWS
-    tile_k = 1024 if decoded else 16384 if tile_m <= 4 else 4096
+    # Long stretches of weights stream fastest. But a decoded tile must stay in L2, and a few float rows in L1.
+    is_cached = problem.activation_bits > 8 and tile_m > (_STREAMED_ROWS if is_plain else FEW_ROWS)
+    tile_k = 1024 if is_cached else 16384 if tile_m <= _STREAMED_ROWS else 4096
     # An expert with one row tile has its weights read from end to end.
     order = "rows" if problem.expert_rows and longest == tile_m else "columns"
     return Schedule(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, split_k=0, order=order, swizzle=1)
