@@ -6,18 +6,15 @@ app = marimo.App(width="medium")
 with app.setup(hide_code=True):
     import numpy as np
 
+    import tilescope as ts
     from tilescope.app.blocks import axis, columns, grid, text
     from tilescope.app.learn.lesson import Goal, Knob, Lesson, Prediction, Quote, Score, Write, nearest
     from tilescope.app.learn.notebook import show
-    from tilescope.app.learn.pictures import (
-        bars,
-        figures,
-        simulated,
-        titled,
-    )
+    from tilescope.app.learn.pictures import bars, figures, simulated, titled
     from tilescope.app.wording import bytes_text, time_text
 
     SIZE, CORNER = 2048, 512
+    SHAPE = {"op": "matmul", "m": SIZE, "n": SIZE, "k": SIZE, "dtype": "f16", "machine": "a100"}
 
     TITLE = "Why tile a matmul"
 
@@ -37,11 +34,8 @@ def one_tile(a, b, depth):
 
 
 @app.function(hide_code=True)
-def run(rows, cols, m=SIZE):
-    return simulated(
-        op="matmul", m=m, n=SIZE, k=SIZE, dtype="f16", machine="a100",
-        tile_m=rows, tile_n=cols, tile_k=32, split_k=0, stages=3,
-    )  # fmt: skip
+def run(rows, cols):
+    return simulated(**SHAPE, tile_m=rows, tile_n=cols, tile_k=32, split_k=0, stages=3)
 
 
 @app.function(hide_code=True)
@@ -178,6 +172,7 @@ def lesson():
                 "A dot product is a sum, so it can be added up piece by piece.",
             ),
         ],
+        experiment=ts.make_experiment(**SHAPE, tile_m=64, tile_n=64, tile_k=32, split_k=0, stages=3),
     )
 
 

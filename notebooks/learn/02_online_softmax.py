@@ -9,10 +9,7 @@ with app.setup(hide_code=True):
     from tilescope.app.blocks import axis, grid, table
     from tilescope.app.learn.lesson import Goal, Knob, Lesson, Prediction, Quote, Score, Write, nearest
     from tilescope.app.learn.notebook import show
-    from tilescope.app.learn.pictures import (
-        figures,
-        titled,
-    )
+    from tilescope.app.learn.pictures import figures, titled
     from tilescope.check import reference
     from tilescope.check.faults.host import Host
     from tilescope.check.faults.trial import by_hand

@@ -7,13 +7,7 @@ with app.setup(hide_code=True):
     from tilescope.app.blocks import columns
     from tilescope.app.learn.lesson import Goal, Knob, Lesson, Prediction, Quote, Score, Write, nearest
     from tilescope.app.learn.notebook import show
-    from tilescope.app.learn.pictures import (
-        bars,
-        figures,
-        scene,
-        tile_picture,
-        titled,
-    )
+    from tilescope.app.learn.pictures import bars, figures, scene, tile_picture, titled
     from tilescope.app.wording import share_text
     from tilescope.plan.query_tiles import visible_range
     from tilescope.plan.tile_map import unmasked_total, visited_totals
@@ -177,6 +171,7 @@ def lesson():
                 "The first query sees back to first − window + 1, but never before key 0.",
             ),
         ],
+        experiment=part(windowed, 2048, 64).experiment,
     )
 
 

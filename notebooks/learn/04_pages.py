@@ -10,10 +10,7 @@ with app.setup(hide_code=True):
     from tilescope.app.blocks import axis, grid, text
     from tilescope.app.learn.lesson import Goal, Knob, Lesson, Prediction, Quote, Score, Write, nearest
     from tilescope.app.learn.notebook import show
-    from tilescope.app.learn.pictures import (
-        figures,
-        titled,
-    )
+    from tilescope.app.learn.pictures import figures, titled
     from tilescope.app.wording import share_text
     from tilescope.run.page_use import filled_rows
     from tilescope.run.pages import PageMap
@@ -155,7 +152,7 @@ def lesson():
             A model keeps the key and value of every earlier token, in the KV cache. Each token takes one
             slot. Nobody knows how long a reply will grow, so a simple server reserves one stretch for the
             longest that it allows, here {LONGEST} slots. Our four sequences hold just
-            {", ".join(map(str, LENGTHS))} tokens.
+            {", ".join(map(str, LENGTHS[:-1]))} and {LENGTHS[-1]} tokens.
 
             A paged cache cuts memory into small pages. A sequence takes any free page when its last one is
             full. A list for each sequence, the block table, records which pages it got, and the kernel looks
@@ -216,6 +213,7 @@ def lesson():
                 "It is in the museum.",
             ),
         ],
+        experiment=ts.make_experiment(batch=len(LENGTHS), kv_len=LENGTHS, page_size=16),
     )
 
 

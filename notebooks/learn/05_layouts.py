@@ -10,10 +10,7 @@ with app.setup(hide_code=True):
     from tilescope.app.blocks import axis, grid
     from tilescope.app.learn.lesson import Goal, Knob, Lesson, Prediction, Quote, Score, Write, nearest
     from tilescope.app.learn.notebook import show
-    from tilescope.app.learn.pictures import (
-        bars,
-        titled,
-    )
+    from tilescope.app.learn.pictures import bars, titled
     from tilescope.spec.layouts import NZ_CHUNK_BYTES, CacheSpec
 
     TOKENS, WIDTH, SIDE = 16, 64, NZ_CHUNK_BYTES // 2  # a float16 takes 2 bytes

@@ -10,11 +10,7 @@ with app.setup(hide_code=True):
     from tilescope.app.blocks import axis, columns, grid
     from tilescope.app.learn.lesson import Goal, Knob, Lesson, Prediction, Quote, Score, Write, nearest
     from tilescope.app.learn.notebook import show
-    from tilescope.app.learn.pictures import (
-        bars,
-        figures,
-        titled,
-    )
+    from tilescope.app.learn.pictures import bars, figures, titled
     from tilescope.check import reference
 
     TOKENS, WIDTH, ODD = 24, 32, 7  # ODD is the outlier column

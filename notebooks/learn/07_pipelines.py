@@ -4,15 +4,11 @@ __generated_with = "0.26.1"
 app = marimo.App(width="medium")
 
 with app.setup(hide_code=True):
+    import tilescope as ts
     from tilescope.app.blocks import text
     from tilescope.app.learn.lesson import Goal, Knob, Lesson, Prediction, Quote, Score, Write, nearest
     from tilescope.app.learn.notebook import show
-    from tilescope.app.learn.pictures import (
-        core_timeline,
-        figures,
-        simulated,
-        titled,
-    )
+    from tilescope.app.learn.pictures import core_timeline, figures, simulated, titled
     from tilescope.app.wording import bytes_text, counted, time_text
     from tilescope.sim.pipeline import Pace
 
@@ -177,6 +173,7 @@ def lesson():
                 "With one buffer, that is when the last step is done.",
             ),
         ],
+        experiment=ts.make_experiment(**SHAPE, tile_m=128, tile_n=128, tile_k=128, split_k=0, stages=2),
     )
 
 

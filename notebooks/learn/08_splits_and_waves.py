@@ -6,20 +6,17 @@ app = marimo.App(width="medium")
 with app.setup(hide_code=True):
     import numpy as np
 
+    import tilescope as ts
     from tilescope.app.learn.lesson import Goal, Knob, Lesson, Prediction, Quote, Score, Write, nearest
     from tilescope.app.learn.notebook import show
-    from tilescope.app.learn.pictures import (
-        bars,
-        figures,
-        simulated,
-        task_timeline,
-        titled,
-    )
+    from tilescope.app.learn.pictures import bars, figures, simulated, task_timeline, titled
     from tilescope.app.wording import time_text
     from tilescope.check import reference
     from tilescope.check.walk import Walk
 
     KEYS = 8192
+    SHAPE = {"kv_len": KEYS, "heads": 8, "kv_heads": 1, "head_dim": 128, "machine": "ascend910b"}
+    TILES = {"tile_q": 16, "tile_kv": 128}
     SPLITS = {"no split": 0, "4,096": 4096, "1,024": 1024, "512": 512, "128": 128}
 
     TITLE = "Split KV, waves and batch size"
@@ -39,8 +36,7 @@ def merge(out_a, lse_a, out_b, lse_b):
 
 @app.function(hide_code=True)
 def run(batch, split):
-    shape = {"batch": batch, "kv_len": KEYS, "heads": 8, "kv_heads": 1, "head_dim": 128}
-    return simulated(**shape, machine="ascend910b", tile_q=16, tile_kv=128, split_kv=split)
+    return simulated(**SHAPE, **TILES, batch=batch, split_kv=split)
 
 
 @app.function(hide_code=True)
@@ -125,9 +121,9 @@ def lesson():
             **nearest(
                 cut,
                 {
-                    "Half as long as " + str(cores): full / 2,
-                    f"Little more than {cores}": full,
-                    "As long as before": over,
+                    f"About {time_text(full / 2)}": full / 2,
+                    f"A little over {time_text(full)}": full,
+                    f"Still about {time_text(over)}": over,
                 },
             ),
             test="Change the keys in a task to 512, and watch the blank part of the picture.",
@@ -180,6 +176,7 @@ def lesson():
                 "exp(lse_a − lse) is the first half's share of the weight.",
             ),
         ],
+        experiment=ts.make_experiment(**SHAPE, **TILES, batch=cores + 1, split_kv=0),
     )
 
 

@@ -10,12 +10,7 @@ with app.setup(hide_code=True):
     from tilescope.app.blocks import columns
     from tilescope.app.learn.lesson import Goal, Knob, Lesson, Prediction, Quote, Score, Write, nearest
     from tilescope.app.learn.notebook import show
-    from tilescope.app.learn.pictures import (
-        bars,
-        figures,
-        simulated,
-        titled,
-    )
+    from tilescope.app.learn.pictures import bars, figures, simulated, titled
     from tilescope.app.wording import bytes_text, share_text, time_text
 
     MODEL = {"model": "deepseek-v3", "layer": "mla", "machine": "h100"}
@@ -62,6 +57,11 @@ def widths():
 
 
 @app.function(hide_code=True)
+def billions(count):
+    return f"{count / 1e9:,.{2 if count < 1e10 else 0}f} billion"
+
+
+@app.function(hide_code=True)
 def picture(batch, keys):
     now, (layer, unpacked, latent) = run(batch, keys), widths()
     caches = {
@@ -81,7 +81,13 @@ def picture(batch, keys):
             bars(
                 "work",
                 "How it is used",
-                {"Multiply-adds to convert": (work, lambda count: f"{count / 1e9:,.2f} G", "matrix")},
+                {
+                    "Multiply-adds to convert": (
+                        work,
+                        billions,
+                        "matrix",
+                    )
+                },
             ),
         ),
         titled(
@@ -202,6 +208,7 @@ def lesson():
                 "(q @ w_up) @ latent is the same number, and q @ w_up is computed once.",
             ),
         ],
+        experiment=ts.make_experiment(**MODEL, batch=8, kv_len=1024),
     )
 
 

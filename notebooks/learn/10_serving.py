@@ -8,6 +8,7 @@ with app.setup(hide_code=True):
 
     import numpy as np
 
+    from tilescope.app.blocks import text
     from tilescope.app.learn.lesson import Goal, Knob, Lesson, Prediction, Quote, Score, Write, nearest
     from tilescope.app.learn.notebook import show
     from tilescope.app.learn.pictures import figures, titled
@@ -60,6 +61,8 @@ def run(batching, drafts=0):
 
 @app.function(hide_code=True)
 def picture(batching, drafts):
+    if drafts and batching == BATCHING["static"]:
+        return [text("Speculation needs continuous batching. Choose that, or no draft tokens.", "muted")]
     replayed, found = run(batching, drafts)
     return [
         figures(
@@ -146,7 +149,9 @@ def lesson():
         knobs={"batching": Knob("Batching", BATCHING), "drafts": Knob("Draft tokens", [0, 2, 4])},
         picture=picture,
         maths=f"""
-            A page's key covers its own tokens and the key before it, so equal keys mean an equal prefix.
+            The cache looks a page up by a key, which here means a hash: of the page's own tokens, and of the
+            key before it. So equal keys mean an equal prefix.
+
             A draft token is kept only if all before it were, here each with a chance of
             {SERVER.serving.acceptance:.0%}, so a longer draft gains less and less. The rule for keeping one
             leaves the text distributed exactly as the model's own.
@@ -154,7 +159,7 @@ def lesson():
         formulas="""
             key[n] = hash(key[n − 1], the tokens of page n)
 
-            keep a draft token with probability min(1, p / q)
+            keep a draft token with probability min(1, p / q): the model gives it p, and the draft gave it q
             tokens in a step = 1 + a + a² + … + aᵏ, for k draft tokens, each kept with chance a
         """,
         quotes=[

@@ -6,6 +6,7 @@ app = marimo.App(width="medium")
 with app.setup(hide_code=True):
     import numpy as np
 
+    import tilescope as ts
     from tilescope.app.learn.lesson import Goal, Knob, Lesson, Prediction, Quote, Score, Write, nearest
     from tilescope.app.learn.notebook import show
     from tilescope.app.learn.pictures import bars, simulated, titled
@@ -15,6 +16,7 @@ with app.setup(hide_code=True):
     from tilescope.plan.expert_load import expert_load
 
     EXPERTS, PER_TOKEN = 64, 4
+    SHAPE = {"op": "experts", "experts": EXPERTS, "per_token": PER_TOKEN, "hidden": 2048, "inner": 1024}
     TOKENS = [1, 16, 128, 1024]
     TILES = [16, 64, 128]
 
@@ -35,8 +37,7 @@ def row_tiles(rows, tile):
 
 @app.function(hide_code=True)
 def run(tokens, skew=0, tile=16):
-    shape = {"experts": EXPERTS, "per_token": PER_TOKEN, "hidden": 2048, "inner": 1024}
-    return simulated(op="experts", **shape, tokens=tokens, skew=skew, tile_m=tile, tile_n=128, machine="a100")
+    return simulated(**SHAPE, tokens=tokens, skew=skew, tile_m=tile, tile_n=128, machine="a100")
 
 
 @app.function(hide_code=True)
@@ -46,7 +47,8 @@ def load(tokens, skew=0, tile=16):
 
 @app.function(hide_code=True)
 def picture(tokens, skew, tile):
-    times = {size: run(size, skew, tile).predicted_us for size in TOKENS}
+    # Larger batches would give the prediction away.
+    times = {size: run(size, skew, tile).predicted_us for size in TOKENS if size <= tokens}
     return [
         load_figures(load(tokens, skew, tile)),
         titled("Each expert's tokens. Lines mark the row tiles", load_picture(load(tokens, skew, tile), 200)),
@@ -151,6 +153,7 @@ def lesson():
                 "An expert with no tokens needs no tile, and one with a single token needs a whole one.",
             ),
         ],
+        experiment=ts.make_experiment(**SHAPE, tokens=TOKENS[1], tile_m=16, tile_n=128, machine="a100"),
     )
 
 

@@ -6,6 +6,7 @@ app = marimo.App(width="medium")
 with app.setup(hide_code=True):
     import numpy as np
 
+    import tilescope as ts
     from tilescope.app.learn.lesson import Goal, Knob, Lesson, Prediction, Quote, Score, Write, nearest
     from tilescope.app.learn.notebook import show
     from tilescope.app.learn.pictures import bars, simulated, titled
@@ -16,6 +17,7 @@ with app.setup(hide_code=True):
 
     CHUNKS = [1, 2, 4, 8, 32]
     SHAPE = {"tokens": 8192, "hidden": 16384, "inner": 8192}
+    SHARING = {"op": "devices", "scheme": "matmul_all_reduce", "machine": "h100"}
 
     TITLE = "Devices: hiding the links"
 
@@ -34,14 +36,14 @@ def bytes_sent(size, devices):
 
 @app.function(hide_code=True)
 def run(chunks, devices=4, link="bf16"):
-    split = {"scheme": "matmul_all_reduce", "devices": devices, "chunks": chunks, "link_dtype": link}
-    return simulated(op="devices", **SHAPE, **split, machine="h100")
+    return simulated(**SHAPE, **SHARING, devices=devices, chunks=chunks, link_dtype=link)
 
 
 @app.function(hide_code=True)
 def picture(chunks, devices, link):
     now = run(chunks, devices, link)
-    times = {count: run(count, devices, link).predicted_us for count in CHUNKS}
+    # More chunks would give the prediction away.
+    times = {count: run(count, devices, link).predicted_us for count in CHUNKS if count <= max(chunks, 4)}
     return [
         link_figures(now),
         titled(
@@ -149,6 +151,7 @@ def lesson():
                 "However many devices there are, each sends less than twice the tensor.",
             ),
         ],
+        experiment=ts.make_experiment(**SHAPE, **SHARING, devices=4, chunks=4, link_dtype="bf16"),
     )
 
 

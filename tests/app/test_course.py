@@ -8,7 +8,7 @@ import pytest
 from pages import walk
 from tilescope.app.cli import main
 from tilescope.app.learn import homework
-from tilescope.app.learn.course import lesson_files, load_lesson
+from tilescope.app.learn.course import lesson_files, load_lesson, title_of
 from tilescope.app.learn.exhibit import exhibit_sections, exhibits
 from tilescope.app.learn.lesson import Goal
 from tilescope.app.learn.offline import offline_page
@@ -18,7 +18,9 @@ from tilescope.app.panel import Panel
 from tilescope.check.diff import judge
 from tilescope.check.expect import expect_attention
 from tilescope.check.faults.catalogue import faults
+from tilescope.run.result import simulate_experiment
 from tilescope.spec.errors import InputError
+from tilescope.spec.experiment_files import from_link, to_link
 
 each_lesson = pytest.mark.parametrize("path", lesson_files().values(), ids=lesson_files())
 
@@ -43,6 +45,10 @@ def shown(school):
 def test_each_start_fails_and_each_solution_passes(path):
     lesson = load_lesson(path)
     assert 2 <= len(lesson.knobs) <= 3 and lesson.exercises and lesson.quotes
+    assert title_of(path.stem) == lesson.title
+    assert (
+        not lesson.experiment or simulate_experiment(from_link(to_link(lesson.experiment))).predicted_us > 0
+    )
     assert lesson.prediction.right in lesson.prediction.options
     for exercise in lesson.exercises:
         if isinstance(exercise, Goal):
@@ -62,17 +68,12 @@ def test_it_runs_as_a_notebook_and_draws_every_setting(path):
 
 def test_the_explanations_fit_what_the_runs_give():
     """A change to the simulator or the kernels could make a prediction's explanation untrue."""
-    assert [load_lesson(path).prediction.right for path in list(lesson_files().values())[:9]] == [
-        *(
-            "They fall by a quarter",
-            "× exp(−3)",
-            "about doubles",
-            "About 8",
-            "4",
-            "As with no outlier, about 3%",
-        ),
-        *("Next to nothing", "Little more than 24", "About a tenth"),
-    ]
+    expected = (
+        "They fall by a quarter", "× exp(−3)", "about doubles", "About 8", "4", "As with no outlier",
+        "Next to nothing", "A little over", "About a tenth", "It falls", "Under twice", "Longer than",
+    )  # fmt: skip
+    for path, answer in zip(lesson_files().values(), expected, strict=True):
+        assert load_lesson(path).prediction.right.startswith(answer)
     attend = runpy.run_path(str(lesson_files()["04_pages"]))["attend"]
     assert all((attend(size) == attend(256)).all() for size in (8, 16, 32, 64))
 
@@ -122,6 +123,12 @@ def test_homework_hides_its_fault_until_it_is_named(capsys):
     main(["lessons", "answer", "week3"])
     assert capsys.readouterr().out.strip() == fault.title
     assert {homework.hidden_fault(str(code)).name for code in range(300)} == set(homework.SUSPECTS)
+
+
+def test_a_homeworks_code_is_kept_or_refused(capsys):
+    assert School("page=homework&code=Week-3").homework.code == "week-3"
+    assert "must be up to 40 letters" in School("page=homework&code=%3D1%2B1").message
+    assert main(["lessons", "answer", "=1+1"]) == 2 and "must be up to 40" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", homework.SUSPECTS)

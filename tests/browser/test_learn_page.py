@@ -63,6 +63,14 @@ def test_a_lesson(learn, name):
     work_through(learn, lesson)
 
 
+def test_answers_outlast_a_reload(learn):
+    go(learn, "Layouts")
+    choose(learn, "test.layout", "NZ: strip by strip")
+    learn.page.wait_for_url("**/?page=05_layouts")
+    learn.page.reload()
+    assert learn["test.layout"].locator("[aria-selected=true]").inner_text() == "NZ: strip by strip"
+
+
 def test_a_kernel_is_diagnosed_by_upload(learn):
     go(learn, "Diagnose my kernel")
     learn.set(heads=2, window=30)

@@ -26,7 +26,8 @@ _TOKEN_PAGE = """<!doctype html>
 <title>Tilescope needs a token</title>
 <body style="font: 16px/1.5 system-ui, sans-serif; max-width: 34em; margin: 15vh auto; padding: 0 1em">
 <h1>{heading}</h1>
-<p>Ask whoever started this server for its link, which ends in <code>?token=…</code>, and open that.
+<p>Ask whoever started this server for its link, which ends in
+<code style="white-space: nowrap">?token=…</code>, and open that.
 Or paste the token here. This browser then stays signed in until it closes.</p>
 <form>{kept}<input name="token" type="password" aria-label="Token" size="32" required autofocus>
 <button>Open Tilescope</button></form>

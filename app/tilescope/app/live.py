@@ -24,6 +24,8 @@ _open_pages: set["LivePage"] = set()
 class LivePage:
     """No marimo cell runs again after the first drawing, which is why a slider answers quickly."""
 
+    shows_measured_times = True  # its jobs' results hold timings, which others' work may disturb
+
     def __init__(self) -> None:
         self.visitor = current_visitor()
         self.message = ""  # about the last thing that the visitor gave, if it was refused
@@ -32,11 +34,6 @@ class LivePage:
         self._panels: dict[Panel, Draw] = {}
         self._progress_panels: list[Panel] = []
         self._is_open: Callable[[], bool] = lambda: True
-
-    @property
-    def shows_measured_times(self) -> bool:
-        """Whether the results of its jobs hold timings, which others' work may disturb."""
-        return True
 
     def panel(self, draw: Draw, role: str = "", shows_progress: bool = False) -> Panel:
         """Panels are drawn in the order in which they were made."""

@@ -5,7 +5,10 @@ running page needs, and marimo sees only the parts of the request that those nee
 """
 
 import re
+import secrets
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -23,7 +26,7 @@ from tilescope.app.assets import FOR_EVER, PLOTLY_ASSET, Asset, asset_paths, loa
 from tilescope.app.guard import VISITOR
 from tilescope.app.page import head_html
 from tilescope.app.panel import WIDGET_SCRIPT
-from tilescope.app.visitors import VISITOR_HEADER
+from tilescope.app.visitors import BROWSER_COOKIE, VISITOR_HEADER
 
 MAX_OPEN_TABS = 250  # of each page
 _SESSION_SECONDS = 30  # that a closed tab's session is kept, in case it reconnects
@@ -34,6 +37,21 @@ _UNUSED = (
     r"|<script>\s*if \('serviceWorker' in navigator\).*?</script>"
 )
 _loaded: set[str] = set()
+
+
+def _remember_marimos_fields() -> None:
+    """marimo reads its settings seven times for each new tab, parsing their annotations anew each time.
+
+    That would be most of the server's work for a page load.
+    """
+    from marimo._config import schema_utils
+
+    of_class = cache(schema_utils.fields)
+    schema_utils.fields = lambda thing: of_class(thing if isinstance(thing, type) else type(thing))
+
+
+with suppress(ImportError, AttributeError):  # another release of marimo is at worst as slow as it was
+    _remember_marimos_fields()
 
 
 async def serve_asset(request: Request) -> Response:
@@ -97,7 +115,10 @@ class Notebook:
     async def _serve_document(self, request: Request) -> Response:
         self._on_request()
         self._document = self._document or Asset.of("page.html", await self._render(request))
-        return self._document.response(request, "no-cache")
+        response = self._document.response(request, "no-cache")
+        if not request.scope[VISITOR] and BROWSER_COOKIE not in request.cookies:
+            response.set_cookie(BROWSER_COOKIE, secrets.token_hex(12), httponly=True)
+        return response
 
     async def _render(self, request: Request) -> bytes:
         """marimo's document, which is the same for every visitor and link, without this computer's paths."""

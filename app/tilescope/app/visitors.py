@@ -1,4 +1,4 @@
-"""On a server with a token, each browser is a visitor, whose files no other visitor sees."""
+"""Who opened a page. On a server with a token, each browser is a visitor, whose files no other one sees."""
 
 import tempfile
 from functools import cache
@@ -7,12 +7,19 @@ from pathlib import Path
 import marimo as mo
 
 VISITOR_HEADER = "tilescope-visitor"  # the server sets it on each request, whatever the browser sent
+BROWSER_COOKIE = "tilescope-browser"  # tells browsers apart on a server with no token
 
 
 def current_visitor() -> str:
     """In a notebook's cell: who opened the page. It is "" if the server has no token, and so one user."""
     request = mo.app_meta().request
     return request.headers.get(VISITOR_HEADER, "") if request else ""
+
+
+def current_browser() -> str:
+    """Like `current_visitor`, but browsers differ even with no token. It is "" if one keeps no cookies."""
+    request = mo.app_meta().request
+    return current_visitor() or (request.cookies.get(BROWSER_COOKIE, "") if request else "")
 
 
 def tuning_store(visitor: str) -> Path | None:

@@ -1,8 +1,9 @@
 """A hidden fault to find. Its code picks it through a secret of this computer, so a link tells nothing."""
 
 import hmac
+import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -16,27 +17,14 @@ from tilescope.app.learn.sections import Answers, Section, heading, prose, verdi
 from tilescope.check.faults.catalogue import faults
 from tilescope.check.faults.fault import Fault
 from tilescope.check.faults.trial import Trial, showcase
+from tilescope.spec.errors import InputError
 from tilescope.spec.saving import save_bytes
 
 # Each passes the first setting of the knobs, and fails on settings of its own.
 SUSPECTS = (
-    *(
-        "causal-top-left",
-        "window-too-wide",
-        "cap-after-mask",
-        "unused-slots",
-        "consecutive-reads",
-        "zero-scale",
-    ),
-    *(
-        "int8-saturation",
-        "tail-stride",
-        "finite-maximum",
-        "masked-tile-nan",
-        "empty-sequence",
-        "merge-base-2",
-    ),
-)
+    "causal-top-left", "window-too-wide", "cap-after-mask", "unused-slots", "consecutive-reads", "zero-scale",
+    "int8-saturation", "tail-stride", "finite-maximum", "masked-tile-nan", "empty-sequence", "merge-base-2",
+)  # fmt: skip
 _LENGTHS = (16, 16, 16, 16), (32, 64, 48, 16), (45, 70, 23, 16), (16, 0, 16, 16)
 KNOBS = {
     "kv_len": Knob("Lengths", {", ".join(map(str, lengths)): lengths for lengths in _LENGTHS}),
@@ -55,12 +43,22 @@ _TASK = """
 
 
 def hidden_fault(code: str) -> Fault:
-    digest = hmac.digest(_secret(), code.strip().lower().encode(), "sha256")
+    digest = hmac.digest(_secret(), _plain_code(code).encode(), "sha256")
     return faults()[SUSPECTS[int.from_bytes(digest) % len(SUSPECTS)]]
 
 
 def homework_trial(**values: Any) -> Trial:
     return showcase(q_len=16, tile_q=32, **values)
+
+
+def _plain_code(code: str) -> str:
+    """It starts with a letter or a digit, so no spreadsheet takes it for a formula."""
+    if not re.fullmatch(r"[^\W_][\w .-]{0,39}", plain := code.strip().lower()):
+        raise InputError(
+            f"the homework's code is {code[:60]!r}, but must be up to 40 letters, digits, spaces, dots and "
+            "hyphens, and start with a letter or a digit"
+        )
+    return plain
 
 
 @cache
@@ -80,23 +78,28 @@ def _picture(fault: Fault, /, **values: Any) -> Iterator[Block]:
     return trial_picture(homework_trial(**values), fault.walk)
 
 
+def homework_score(code: str, guesses: Sequence[str]) -> Score | None:
+    if not guesses:
+        return None
+    fault = hidden_fault(code)
+    if guesses[-1] == fault.name:
+        return Score(True, f"{fault.title}. Found with guess {len(guesses)}. {fault.fix}")
+    return Score(False, f"Guess {len(guesses)} was wrong. Which one change makes the kernel pass again?")
+
+
 class Homework:
-    def __init__(self, code: str = "") -> None:
-        self.start(code)
+    def __init__(self, guesses: dict[str, list[str]]) -> None:
+        """`guesses` are the learner's, by code. It opens on the last homework that they guessed at."""
+        self._guesses = guesses
+        self.start(next(reversed(guesses), ""))
 
     def start(self, code: str = "") -> None:
-        self.code = code[:32] if code.isascii() and code.isalnum() else f"h{secrets.token_hex(3)}"
+        self.code = _plain_code(code or f"h{secrets.token_hex(3)}")
         self._answers, self._suspect = Answers(), ""
-        self._guesses: list[str] = []
 
     @property
     def score(self) -> Score | None:
-        if not self._guesses:
-            return None
-        fault, count = hidden_fault(self.code), len(self._guesses)
-        if self._guesses[-1] == fault.name:
-            return Score(True, f"{fault.title}. Found with guess {count}. {fault.fix}")
-        return Score(False, f"Guess {count} was wrong. Which one change makes the kernel pass again?")
+        return homework_score(self.code, self._guesses.get(self.code, ()))
 
     def blocks(self) -> list[Block]:
         names = {"": "Choose…"} | {name: faults()[name].title for name in SUSPECTS}
@@ -115,4 +118,4 @@ class Homework:
 
     def _guess(self) -> None:
         if self._suspect and not (self.score and self.score.passed):
-            self._guesses.append(self._suspect)
+            self._guesses.setdefault(self.code, []).append(self._suspect)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilescope.app.blocks import Block
+from tilescope.spec.experiment import Experiment
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +89,7 @@ class Lesson:
     formulas: str
     quotes: Sequence[Quote]
     exercises: Sequence[Goal | Write]
+    experiment: Experiment | None = None  # that a learner may go on with in the Workbench
 
 
 def nearest(value: float, options: Mapping[str, float]) -> dict[str, Any]:

@@ -1,46 +1,47 @@
 """Puts Learn together. All its parts are on one page, since a page is slow to load."""
 
-import csv
-import io
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Mapping
 from functools import cache, partial
 from urllib.parse import parse_qsl, urlencode
 
 from tilescope.app.blocks import Block, box, button, cell, group, table
+from tilescope.app.handover import workbench_link
 from tilescope.app.learn.clinic import Clinic
 from tilescope.app.learn.course import lesson_files, load_lesson, title_of
 from tilescope.app.learn.exhibit import exhibit_sections, exhibits
 from tilescope.app.learn.homework import Homework
-from tilescope.app.learn.sections import Answers, Section, sections
+from tilescope.app.learn.record import record_of
+from tilescope.app.learn.sections import Section, sections
 from tilescope.app.live import LivePage
 from tilescope.app.panel import Download
+from tilescope.app.visitors import current_browser
 from tilescope.spec.errors import InputError, suggest
 
 _TOOLS = {"homework": "Homework: find a hidden fault", "diagnose": "Diagnose my kernel"}
+_loading = threading.Lock()
 
 
 class School(LivePage):
+    shows_measured_times = False
+
     def __init__(self, link: str = "") -> None:
         super().__init__()
         asked = dict(parse_qsl(link))
-        self.answers, self.homework, self.clinic = (
-            Answers(),
-            Homework(asked.get("code", "")),
-            Clinic(self.jobs),
-        )
+        self.record = record_of(current_browser())
+        self.homework, self.clinic = Homework(self.record.guesses), Clinic(self.jobs)
         self.page = next(iter(lesson_files()))
-        self._opened: dict[str, list[Section]] = {}  # lessons, by name
         self.top = self.panel(lambda: [self.message_block()])
         self.view = self.panel(self._draw_view, "learn")
         self.controls = self.panel(self._draw_contents, "controls listing")
         self.toolbar = self.panel(self._draw_toolbar, "toolbar", shows_progress=True)
         self.attempt(partial(self.open, asked.get("page", self.page)))
-
-    @property
-    def shows_measured_times(self) -> bool:
-        return False
+        if "code" in asked:
+            self.attempt(partial(self.homework.start, asked["code"]))
 
     def open(self, page: str) -> None:
+        """A lesson may also be named by its number."""
+        page = {str(number): name for number, name in enumerate(lesson_files(), 1)}.get(page, page)
         if page not in (pages := [*lesson_files(), *exhibits(), *_TOOLS]):
             raise InputError(f"there is no page {page[:60]!r}: {suggest(page, pages)}")
         self.page = page
@@ -50,21 +51,22 @@ class School(LivePage):
         self.clinic.close()
 
     def _draw_view(self) -> list[Block | None]:
-        parts: list[Block]
         if self.page in _TOOLS:
             parts = (self.homework if self.page == "homework" else self.clinic).blocks()
-        elif self.page in exhibits():
-            parts = [*map(self.answers.draw, exhibit_sections(exhibits()[self.page]))]
         else:
-            self._opened[self.page] = sections(load_lesson(lesson_files()[self.page]))
-            parts = [*map(self.answers.draw, self._opened[self.page])]
-            names = list(lesson_files())
-            for following in names[names.index(self.page) + 1 :][:1]:
-                onward = button(
-                    "next", f"Next: {title_of(following)}", partial(self.open, following), style="primary"
-                )
-                parts.append(box("reading", box("line", onward)))
+            parts = [*map(self.record.answers.draw, shown := _sections_of(self.page))]
+            if self.page in lesson_files():
+                self.record.lessons[self.page] = shown
+                parts.append(self._onward())
         return [box("stack", *parts, key=f"page_{self.page}")]
+
+    def _onward(self) -> Block:
+        names, ways = list(lesson_files()), []
+        for name in names[names.index(self.page) + 1 :][:1]:
+            ways.append(button("next", f"Next: {title_of(name)}", partial(self.open, name), style="primary"))
+        if experiment := load_lesson(lesson_files()[self.page]).experiment:
+            ways.append(workbench_link("workbench", experiment))
+        return box("reading", box("line", *ways))
 
     def _draw_contents(self) -> list[Block | None]:
         lessons = {name: f"{number}. {title_of(name)}" for number, name in enumerate(lesson_files(), 1)}
@@ -78,50 +80,45 @@ class School(LivePage):
                 self._listing(f"Museum: {room}", titles, self.page not in titles)
                 for room, titles in rooms.items()
             ),
+            group(
+                "My answers",
+                box("line", button("clear_answers", "Clear them all", self.record.clear)),
+                folded=True,
+            ),
         ]
 
     def _listing(self, title: str, pages: Mapping[str, str], folded: bool = False) -> Block:
         names = list(pages)
-        rows = [[words, cell("✓" * self._solved(name), "good")] for name, words in pages.items()]
+        rows = [[words, cell("✓" * self.record.has_solved(name), "good")] for name, words in pages.items()]
         chosen = names.index(self.page) if self.page in names else None
         listed = table(f"list {title}", [], rows, chosen=chosen, on=lambda row: self.open(names[int(row)]))
         return group(title, listed, folded=folded)
 
-    def _solved(self, name: str) -> bool:
-        goals = [each for each in self._opened.get(name, ()) if each.score and not each.unanswered]
-        return bool(goals) and all((score := self.answers.score(goal)) and score.passed for goal in goals)
-
     def _draw_toolbar(self) -> list[Block | None]:
         query = {"page": self.page} | ({"code": self.homework.code} if self.page == "homework" else {})
+        hint = "Your predictions and exercises, as CSV"
         return [
             self.progress_block(),
-            button(
-                "results", "Download my results", self._download, "Your predictions and exercises, as CSV"
-            ),
+            button("results", "Download my results", self._download, hint),
             Block("link", "copy_link", {"query": urlencode(query)}),
         ]
 
     def _download(self) -> Download:
-        csv.writer(table := io.StringIO()).writerows(
-            [("page", "part", "chosen", "passed", "result"), *self._results()]
-        )
-        return Download("tilescope-results.csv", "\ufeff" + table.getvalue())
+        return Download("tilescope-results.csv", self.record.to_csv())
 
-    def _results(self) -> Iterator[tuple[object, ...]]:
-        for name, parts in sorted(self._opened.items()):
-            for section in parts:
-                if score := self.answers.score(section):
-                    labels = zip(section.knobs, self.answers.labels(section), strict=True)
-                    yield name, section.key, "; ".join(f"{knob}: {label}" for knob, label in labels), *score
-        if score := self.homework.score:
-            yield "homework", self.homework.code, "", *score
+
+def _sections_of(page: str) -> list[Section]:
+    """Of a lesson or an exhibit. Answers are kept by section, so two threads must never each make them."""
+    with _loading:
+        if page in exhibits():
+            return exhibit_sections(exhibits()[page])
+        return sections(load_lesson(lesson_files()[page]))
 
 
 @cache
 def prepare_course() -> None:
     """Draws every setting of every lesson and exhibit, once for all visitors. What opens first goes first."""
-    pages = [sections(load_lesson(path)) for path in lesson_files().values()]
-    parts = [section for page in (*pages, *map(exhibit_sections, exhibits().values())) for section in page]
+    parts = [section for page in (*lesson_files(), *exhibits()) for section in _sections_of(page)]
     for section in parts:
         section.draw(section.first)
     for section in parts:
