@@ -19,6 +19,7 @@ from tilescope.app.assets import PLOTLY_SCRIPT
 from tilescope.app.blocks import Block
 from tilescope.app.theme import COLOURS, css_variables
 from tilescope.spec.errors import InputError
+from tilescope.spec.reading import about, decode_text
 
 STATIC = Path(__file__).with_name("static")
 _MOST_EVENTS = 256  # in a batch, which holds what one person did while the last was answered
@@ -55,10 +56,8 @@ class Upload:
     path: Path
 
     def text(self) -> str:
-        try:
-            return self.path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise InputError(f"{self.name} is not UTF-8 text; save it as UTF-8") from None
+        with about(self.name):
+            return decode_text(self.path.read_bytes())
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from starlette.types import ASGIApp
 from tilescope.app.access import Access, listen
 from tilescope.app.guard import Guard
 from tilescope.app.learn.school import prepare_course
+from tilescope.app.memory import watch_workers
 from tilescope.app.page import PAGES
 from tilescope.app.routes import Notebook, serve_asset
 from tilescope.app.shipped import shipped
@@ -68,9 +69,10 @@ def run_server(app: ASGIApp, listener: socket.socket) -> None:
 
 
 def prepare_for_class() -> None:
-    """Does beforehand what a lone visitor would hardly wait for. A class arrives all at once."""
+    """A class arrives all at once, so this computes the course and starts every worker beforehand."""
     prepare_course()
     shared_workers().warm_up(lambda worker: worker.submit(execute, Experiment()))
+    threading.Thread(target=watch_workers, daemon=True).start()
 
 
 @cache

@@ -13,9 +13,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
-import psutil
-
 from tilescope.app.crowding import note_work
+from tilescope.app.memory import LARGE_BYTES, is_server_too_large, server_bytes
 
 _QUICK_SECONDS = 0.1  # work this short never gives way
 _SLICE_SECONDS = 0.002  # of longer work, between two looks at who else is waiting
@@ -23,8 +22,6 @@ _LONGEST_PAUSE_SECONDS = 0.2  # a paused thread may hold a lock that the others 
 _SWITCH_SECONDS = (
     0.0005  # an answer passes through several threads, and each waits this long behind a busy one
 )
-_LARGE_BYTES = 256 << 20  # work that has added less to the server is not the cause of a shortage
-_RESERVE_BYTES = 1 << 30
 
 
 class Abandoned(BaseException):
@@ -50,12 +47,12 @@ class _Turn:
 
     def _look_up(self) -> None:
         self.count()
-        self._bytes_before = self._bytes_before or _server_bytes()
+        self._bytes_before = self._bytes_before or server_bytes()
         if self.seconds < _QUICK_SECONDS:
             return
         if not self._is_wanted():
             raise Abandoned("The page has closed.")
-        if _server_bytes() - self._bytes_before > _LARGE_BYTES and _is_memory_short():
+        if server_bytes() - self._bytes_before > LARGE_BYTES and is_server_too_large():
             raise Abandoned(
                 "The server has too little memory left for this problem, and others are using it. "
                 "Choose a smaller problem or larger tiles."
@@ -71,16 +68,6 @@ class _Turn:
 
 _turns: set[_Turn] = set()
 _lock = threading.Lock()
-
-
-def _server_bytes() -> int:
-    return int(psutil.Process().memory_info().rss)
-
-
-def _is_memory_short() -> bool:
-    """The workers need memory too, so the server's own process may take a quarter."""
-    memory = psutil.virtual_memory()
-    return bool(memory.available < _RESERVE_BYTES or _server_bytes() > memory.total // 4)
 
 
 @contextmanager

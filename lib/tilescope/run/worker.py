@@ -1,6 +1,7 @@
 """Runs slow work in a long-lived process, so that it can be stopped and a crash ends nothing else."""
 
 import json
+import signal
 import subprocess
 import sys
 import threading
@@ -144,6 +145,7 @@ class Worker:
             return
         if died_on == self._number or self._resent:
             cause = f"signal {-status}" if status < 0 else f"status {status}"
+            cause += ", perhaps for lack of memory" * (status == -signal.SIGKILL)
             self._future.set_exception(WorkerError(f"the worker process ended with {cause}; run it again"))
         else:
             self._resent = True
