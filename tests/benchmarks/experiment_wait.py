@@ -15,7 +15,16 @@ CASES = [
     "--model deepseek-v3 --batch 24 --q-len 2 --kv-len 1k..32k --machine ascend910b",
     "--model llama-3.1-8b --kv-len 4k --q-len 4k",
     "--model llama-3.1-8b --batch 64 --kv-len 128k --machine h100",
+    "--model llama-3.1-8b --kv-len 1m",
+    "--model llama-3.1-8b --kv-len 1m --q-len 1m",
     "--model deepseek-v3 --layer o --m 32",
+    "--m 1m --n 4096 --k 4096 --dtype w8a8",
+    "--op row --rows 1m --width 4096",
+    "mla-high-throughput",
+    "--model deepseek-v3 --layer mla --kv-len 1m",
+    "--model deepseek-v3 --layer experts --tokens 640 --devices 8",
+    "--model llama-3.1-8b --layer devices --tokens 2k",
+    "--model llama-3.1-8b --layer devices --tokens 1m --scheme ring --devices 64",
 ]
 PROGRAM = "import sys; from tilescope.app.cli import main; sys.exit(main())"
 PEAK_UNIT = 1 if sys.platform == "darwin" else 1024

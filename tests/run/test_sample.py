@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 
 from experiments import attention_experiments, make
+from tilescope.check.call import AttentionCall
 from tilescope.run import budgets, cuts, prepared, sample
 from tilescope.run.execution import execute
 from tilescope.run.request import make_experiment
@@ -77,6 +78,14 @@ def test_a_sample_is_simulated_in_full_and_has_no_measured_time(monkeypatch):
     assert 0 < summary["checked_rows"] < summary["rows"]
     assert result.simulation.problem == experiment.problem
     assert np.isnan(result.execution.error_map.kernel).any()
+
+
+def test_a_long_call_is_traced_on_the_run_that_is_checked(monkeypatch):
+    calls, run = [], AttentionCall.run
+    monkeypatch.setattr(AttentionCall, "run", lambda *given: calls.append(given) or run(*given))
+    monkeypatch.setattr("tilescope.run.execution._SHORT_CALL_US", 0)
+    done = execute(make())
+    assert done.verdict.ok and done.trace.tiles.sum() > 0 and len(calls) == 1 + done.timing.repeats
 
 
 def test_data_and_reference_outlive_a_change_of_schedule_but_not_of_data():

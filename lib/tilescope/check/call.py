@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tilescope.check.reference import int8_rows
+from tilescope.kernels.arrays import Array
 from tilescope.kernels.attention import paged_attention
 from tilescope.kernels.cache import KVCache
 from tilescope.kernels.matmul import matmul
@@ -17,8 +17,6 @@ from tilescope.plan.grid import GridPlan, plan_grid
 from tilescope.spec.layouts import CacheSpec
 from tilescope.spec.problem import Attention, Matmul
 from tilescope.spec.schedule import Schedule
-
-Array = NDArray[Any]
 
 # Fields of an Attention that the kernel and the reference both take under the same name.
 _SETTINGS = ("causal", "window", "chunk", "sparse", "softcap", "clamp", "alibi", "q_dtype")

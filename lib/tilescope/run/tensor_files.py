@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array
+from tilescope.kernels.arrays import Array
 from tilescope.run.array_files import by_known_names, check_not_bits, read_arrays
 from tilescope.spec.attention import Attention
 from tilescope.spec.errors import InputError, misspelling_of, suggest

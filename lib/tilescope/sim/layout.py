@@ -182,7 +182,7 @@ def _walk_chains(table: Columns, priced: Priced, shown: list[int], budget: int) 
             steps += [costs(kind, in_tail, True, count == 1, count), *middle, *last]
         walked_stages += len(steps) * len(pipeline.stages)
         walked = walk(pipeline, steps)
-        return walked, np.count_nonzero(walked.duration)
+        return walked, int(np.count_nonzero(walked.duration))
 
     takes_time = priced.full.busy.max(axis=1, keepdims=True) > 0
     per_step = int((takes_time & pipeline.each_step).sum())

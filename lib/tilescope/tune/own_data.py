@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array, AttentionCall, MatmulCall
+from tilescope.check.call import AttentionCall, MatmulCall
 from tilescope.check.diff import Expected
 from tilescope.check.expect import expect_attention
 from tilescope.check.tolerance import Rounding
+from tilescope.kernels.arrays import Array
 from tilescope.kernels.weights import PackedWeights
 from tilescope.run.prepared import prepare
 from tilescope.run.progress import Progress

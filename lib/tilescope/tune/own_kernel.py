@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array
+from tilescope.kernels.arrays import Array
 from tilescope.spec.errors import InputError
 from tilescope.spec.field_text import to_text
 from tilescope.spec.problem import Problem

@@ -6,11 +6,11 @@ import numpy as np
 
 from tilescope.app.blocks import Block, axis, grid
 from tilescope.app.learn.pictures import figures, titled
-from tilescope.check.call import Array
 from tilescope.check.diff import ErrorMap, error_map, judge
 from tilescope.check.expect import expect_attention
 from tilescope.check.faults.host import Host
 from tilescope.check.faults.trial import Trial
+from tilescope.kernels.arrays import Array
 
 _RIGHT, _BITS, _WRONG, _BROKEN, _GAP = range(5)
 _KINDS = {

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array, AttentionCall
+from tilescope.check.call import AttentionCall
 from tilescope.check.diff import Expected
 from tilescope.check.expect import expect_attention
 from tilescope.check.faults.fault import Query
 from tilescope.check.tolerance import Rounding
-from tilescope.kernels.arrays import numbers
+from tilescope.kernels.arrays import Array, numbers
 from tilescope.plan.attention import AttentionPlan
 from tilescope.run.diagnosis.dumps import number, readings
 from tilescope.run.diagnosis.probes import EQUAL_SCORES, kind_of

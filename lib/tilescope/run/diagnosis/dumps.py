@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array, AttentionCall
+from tilescope.check.call import AttentionCall
 from tilescope.check.faults.rotary import turned
-from tilescope.kernels.arrays import as_array, integers, numbers
+from tilescope.kernels.arrays import Array, as_array, integers, numbers
 from tilescope.kernels.cache import KVCache
 from tilescope.plan.tiling import unroll
 from tilescope.run.array_files import by_known_names, check_not_bits
