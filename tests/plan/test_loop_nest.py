@@ -15,7 +15,7 @@ from tilescope.spec.experiment import Experiment
 
 GOLDEN = Path(__file__).with_name("golden")
 CASES = {
-    "prefill": "kv_len=256 q_len=256 heads=4 tile_q=128 tile_kv=64 split_kv=0",
+    "prefill": "kv_len=256 q_len=256 heads=4 tile_q=128 tile_kv=64 split_kv=0 order=heads",
     "ragged_decode": "kv_len=100,1000 dtype=int8 tile_kv=32 split_kv=256 task_heads=2 order=splits",
     "mla": "heads=16 kv_heads=1 head_dim=576 latent_dim=512 rope_dtype=bf16 tile_q=16 order=longest",
     "matmul": "op=matmul m=100 n=256 k=600 dtype=w4a16 tile_m=32 tile_n=128 tile_k=128 split_k=256 swizzle=2",

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilescope.plan.tiling import UNBOUNDED, Ints, ceil_div, round_up
 from tilescope.spec.problem import Attention, Matmul, Problem
-from tilescope.spec.schedule import Schedule
+from tilescope.spec.schedule import AttentionOrder, Schedule
 
 FEW_ROWS = 12  # up to here C decodes inside the load; past it, a tile at a time (kernels_c/panels.h)
 _TASKS_PER_THREAD = 4  # enough that the last task leaves little idle time
@@ -60,7 +60,12 @@ def _attention(problem: Attention, wanted_tasks: int) -> Schedule:
         splits = int(ceil_div(seen, automatic_split(1, seen, problem.kv_heads)).sum())
         parts = min(problem.kv_heads, ceil_div(wanted_tasks, max(splits, 1)))
         task_heads = ceil_div(problem.kv_heads, max(parts, ceil_div(problem.kv_heads, 8)))
-    return Schedule(tile_q=tile_q, tile_kv=64, task_heads=task_heads, order="heads")
+    order: AttentionOrder = "heads"
+    if problem.causal and not problem.window and int(problem.q_lens.max()) * problem.group > tile_q:
+        # A causal prefill's longest tasks come last, and among few tasks they leave the other threads idle.
+        tasks = int(ceil_div(problem.q_lens * problem.group, tile_q).sum()) * problem.kv_heads
+        order = "longest" if tasks <= 8 * wanted_tasks else order
+    return Schedule(tile_q=tile_q, tile_kv=64, task_heads=task_heads, order=order)
 
 
 def _matmul(problem: Matmul, threads: int) -> Schedule:
