@@ -200,3 +200,104 @@ def test_matmul(packed):
 
 def test_merge():
     fuzz(ts.merge_states, lambda rng: {"outs": rng.normal(size=(3, 2, 4)), "lses": rng.normal(size=(3, 2))})
+
+
+def row_arguments(rng, quantizer=True):
+    """x, and the options that every row operation has. A Quantizer's settings start with "q_"."""
+    rows, width = int(rng.integers(1, 6)), 2 * int(rng.integers(1, 30))
+    x = rng.normal(size=(rows, 2, width)).astype(pick(rng, [np.float32, np.float16, ml_dtypes.bfloat16]))
+    schedule = ts.Schedule(tile_m=pick(rng, [1, 64]), tile_n=pick(rng, [1, 6, 4096]))
+    usual = {"x": x} | some_of(rng, schedule=schedule, threads=3)
+    if quantizer and rng.random() < 0.4:
+        settings = [
+            {"q_scale": np.ones((rows, 2, 1))},
+            {"q_group": 2},
+            {"q_per": "channel"},
+            {"q_symmetric": False},
+        ]
+        return (
+            usual
+            | {"q_bits": pick(rng, [4, 8])}
+            | pick(rng, settings)
+            | some_of(rng, q_smoothing=np.ones(width))
+        )
+    return usual | pick(rng, [{"dtype": "bf16"}, {"out": np.empty(x.shape, np.float32)}, {"out": x}])
+
+
+def quantising(operation):
+    def use(**arguments):
+        settings = {name[2:]: arguments.pop(name) for name in list(arguments) if name.startswith("q_")}
+        operation(**arguments, **{"quantize": ts.Quantizer(**settings)} if settings else {})
+
+    return use
+
+
+@pytest.mark.parametrize(
+    "name", ["rms_norm", "layer_norm", "softmax", "activation", "swiglu", "cast", "rope"]
+)
+def test_row_operations(name):
+    def arguments(rng):
+        usual = row_arguments(rng)
+        shape = usual["x"].shape
+        if name.endswith("norm"):
+            gains = {"gamma": np.ones(shape[-1]), "beta": np.ones(shape[-1], np.float16)}
+            return usual | some_of(rng, **gains, eps=1e-6, residual=np.ones(shape), add=np.ones(shape))
+        if name == "rope":
+            angles = np.ones((2, shape[0], shape[-1] // pick(rng, [1, 2])), np.float32)
+            return usual | {"cos": angles[0], "sin": angles[1]} | some_of(rng, pairing="interleaved")
+        return usual | (some_of(rng, function="gelu", up=np.ones(shape)) if name == "activation" else {})
+
+    fuzz(quantising(getattr(ts, name)), arguments)
+
+
+def test_dequantize():
+    def arguments(rng):
+        usual = row_arguments(rng, quantizer=False)
+        codes = usual.pop("x").astype(np.int8)
+        grouped = {"group": 2, "scale": np.ones((*codes.shape[:-1], codes.shape[-1] // 2))}
+        usual |= {"codes": codes} | pick(rng, [grouped, {"scale": np.ones((*codes.shape[:-1], 1))}])
+        return usual | some_of(rng, zero_point=usual["scale"], channel_scale=np.ones(codes.shape[-1]))
+
+    fuzz(ts.dequantize, arguments)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_grouped_matmul(packed):
+    def use(w, **arguments):
+        ts.matmul(w=ts.quantize(w, 4) if packed else w, **arguments)
+
+    def arguments(rng):
+        rows, (n, k) = rng.integers(0, 20, 3), rng.integers(1, 40, 2)
+        x, w = rng.normal(size=(rows.sum(), k)), rng.normal(size=(3, n, k)).astype(ml_dtypes.bfloat16)
+        schedule = ts.Schedule(tile_m=pick(rng, [1, 64]), tile_n=5, split_k=pick(rng, [0, 7]))
+        options = some_of(rng, schedule=schedule, threads=3, bias=np.ones((3, n)))
+        options |= some_of(rng, activations="int8-asymmetric") if packed else {}
+        return {"x": x, "w": w, "expert_rows": rows} | options
+
+    fuzz(use, arguments)
+
+
+def test_routing():
+    def use(logits, per_token, experts, results, owned=None, limit=None, **settings):
+        chosen, gates = ts.route(logits, per_token, **settings)
+        ts.combine(results, ts.expert_lists(chosen, experts, owned, limit).places, gates)
+
+    def arguments(rng):
+        usual = {"logits": rng.normal(size=(5, 8)), "per_token": 2, "experts": 8, "results": np.ones((10, 3))}
+        options = some_of(rng, owned=np.array([1, 4]), limit=2, bias=np.ones(8), gate_scale=2.5)
+        return usual | options | pick(rng, [{}, {"groups": 4, "top_groups": 2, "group_best": 2}])
+
+    fuzz(use, arguments)
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "reduce_scatter", "all_gather", "all_to_all"])
+def test_collectives(name):
+    def use(shards, shares=None, **settings):
+        getattr(ts.Links(**settings), name)(shards, *[] if shares is None else [shares])
+
+    def arguments(rng):
+        usual = {"shards": rng.normal(size=(3, 6, 5)), "devices": 3, "dtype": pick(rng, ["int8", "bf16"])}
+        shares = {"reduce_scatter": np.array([1, 0, 5]), "all_to_all": np.full((3, 3), 2)}
+        return usual | some_of(rng, algorithm="direct") | ({"shares": shares[name]} if name in shares else {})
+
+    fuzz(use, arguments)
