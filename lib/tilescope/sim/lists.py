@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 
 from tilescope.sim.explain import (
     format_us,
@@ -14,12 +14,12 @@ from tilescope.sim.timeline import MAX_SLICES, Timeline, join_timelines
 from tilescope.spec.errors import InputError
 from tilescope.spec.layers import operation_of
 from tilescope.spec.machine import Machine
-from tilescope.spec.problem import Problem
+from tilescope.spec.problem import Attention, Problem
 from tilescope.spec.schedule import Schedule
 
-# A slider on one step of a layer leaves the others as they were, and equal chunks are the same step.
-_simulate_step = lru_cache(maxsize=256)(simulate)
-_draw_step = lru_cache(maxsize=64)(Simulation.draw)
+# A slider on one step of a layer leaves the others as they were. Attention is not kept from one list to the
+# next, since its arrays grow with its tiles.
+_remembered = lru_cache(maxsize=64)(simulate)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +105,7 @@ class Simulations:
     def timeline(self) -> Timeline:
         each = MAX_SLICES // len(self.steps)
         starts = {name: start for name, (start, _) in self.spans.items()}
-        return join_timelines({name: _draw_step(step, each) for name, step in self.steps.items()}, starts)
+        return join_timelines({name: step.draw(each) for name, step in self.steps.items()}, starts)
 
 
 def simulate_all(
@@ -119,11 +119,12 @@ def simulate_all(
         [(name, problem, None) for name, problem in steps.items()] if isinstance(steps, Mapping) else steps
     )
     done: dict[str, Simulation] = {}
+    once = cache(simulate)
     for name, problem, schedule in listed:
         if name in done:
             raise InputError(f"two steps are called {name!r}; give each its own name")
         try:
-            done[name] = _simulate_step(problem, schedule, machine)
+            done[name] = (once if isinstance(problem, Attention) else _remembered)(problem, schedule, machine)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
     if not done:

@@ -57,6 +57,7 @@ class Simulation:
     schedule: Schedule  # with its open fields filled
     machine: Machine
     priced: Priced = field(repr=False)
+    _drawn: dict[int, Timeline] = field(default_factory=dict, init=False, repr=False)  # by its most slices
 
     @property
     def predicted_us(self) -> float:
@@ -147,11 +148,16 @@ class Simulation:
         tiled = (self.given.tile_q or self.given.tile_kv) is not None
         return describe_error(self.machine, self.family, tiled and self.schedule.kernel == "library")
 
-    @cached_property
+    @property
     def timeline(self) -> Timeline:
         return self.draw()
 
     def draw(self, max_slices: int = MAX_SLICES) -> Timeline:
+        if max_slices not in self._drawn:
+            self._drawn[max_slices] = self._lay_out(max_slices)
+        return self._drawn[max_slices]
+
+    def _lay_out(self, max_slices: int) -> Timeline:
         if isinstance(self.problem, Transfer) and self.problem.collective:
             return lay_out_links(self.problem, self.machine, float(self.priced.launch[0]), self.predicted_us)
         return lay_out(self.problem, self.schedule, self.machine, self.priced, max_slices)
