@@ -83,6 +83,21 @@ def test_probes_go_out_and_outputs_come_back(tmp_path, capsys, suffix, bug, faul
     assert "give the probes' file too" in diagnose(capsys, outputs)[1]
 
 
+def test_outputs_named_as_keywords_or_with_a_slip(tmp_path, capsys):
+    probes, outputs = tmp_path / "probes.npz", tmp_path / "outputs.npz"
+    ts.write_probes(probes, heads=2, kv_heads=1, head_dim=32, window=50)
+    out = flash("wide", dtype="f16")(**ts.read_probes(probes)["decode"])
+    np.savez(outputs, decode_out=out)
+    assert diagnose(capsys, probes, outputs)[1]["fault"] == "window-too-wide"
+    np.savez(outputs, **{"decod.out": out})
+    assert "did you mean 'decode'" in diagnose(capsys, probes, outputs)[1]
+
+
+def test_a_model_that_cannot_be_probed_gets_its_shape_listed(tmp_path, capsys):
+    status, message = diagnose(capsys, "--model", "mpt-7b", "-o", tmp_path / "probes.npz")
+    assert status == 2 and "alibi" in message and "kv_heads 32, head_dim 128, heads 32" in message
+
+
 @pytest.mark.parametrize("layout", [vllm, older_vllm, flashinfer, flashinfer_hnd])
 @pytest.mark.parametrize(("bug", "status"), [("", "correct"), ("wide", "known"), ("heads-modulo", "unknown")])
 def test_a_dumped_failure(tmp_path, capsys, layout, bug, status):

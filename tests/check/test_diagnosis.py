@@ -151,7 +151,7 @@ def test_a_crash_is_named_only_on_the_empty_probe():
         (lambda query: query, {}, "needs 'query'"),
         (lambda q: q[:, :1], {}, "out has shape"),
         (lambda q: "no", {}, "what the kernel returned"),
-        (lambda q: q, {"precision": "half"}, "precision is"),
+        (lambda q: q, {"precision": "tf19"}, "precision is"),
         (lambda q: q, {"top_k": 4}, "do not cover top_k"),
         (lambda q: q, {"window": 1 << 22}, "the limit is"),
     ],

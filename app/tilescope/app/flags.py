@@ -7,23 +7,16 @@ from cyclopts import Group, Parameter
 from tilescope.app.terminal import MODEL_HELP
 from tilescope.app.value_flags import Flag, describe, field_flag, flags_type, given_flags, text_flag
 from tilescope.spec.errors import InputError
-from tilescope.spec.experiment import LENGTH_FIELDS, PROBLEMS, Experiment, fields_for
+from tilescope.spec.experiment import LENGTH_FIELDS, OP_TITLES, PROBLEMS, Experiment, fields_for
 from tilescope.spec.schedule import Schedule
 
-_TITLES = {
-    "attention": "Attention",
-    "matmul": "Matmul",
-    "row": "Row operation",
-    "transfer": "Transfer",
-    "mla": "MLA layer",
-    "experts": "Experts",
-    "devices": "Devices",
-}
 _FIRST = ("batch", "kv_len", "q_len", "heads", "kv_heads", "head_dim", "dtype")  # those that most runs set
 _TILE_EXAMPLES = "q_up=16,16,256,256,64,64, q_norm=4,1536 or o.split_k=1024"
 _GROUPS = {
     title: Group(title, sort_key=place)
-    for place, title in enumerate(["Experiment", *_TITLES.values(), "Schedule", "Schedule of an accelerator"])
+    for place, title in enumerate(
+        ["Experiment", *OP_TITLES.values(), "Schedule", "Schedule of an accelerator"]
+    )
 }
 
 
@@ -63,10 +56,10 @@ def _flag_of(name: str) -> Flag:
     (op, first), *others = [(op, fields_for(op)[name]) for op in PROBLEMS if name in fields_for(op)]
     lines = {first.description: describe(first)}
     for other, declared in others:
-        lines.setdefault(declared.description, f"{_TITLES[other]}: {describe(declared)}")
+        lines.setdefault(declared.description, f"{OP_TITLES[other]}: {describe(declared)}")
     if name in LENGTH_FIELDS:
         lines["forms"] = "As 4k, a list, 1k..8k, normal(mean,sd) or lognormal(median,sigma)"
-    title = "Experiment" if name in Experiment.model_fields else _TITLES[op]
+    title = "Experiment" if name in Experiment.model_fields else OP_TITLES[op]
     if name in Schedule.model_fields:
         title = "Schedule" if Schedule.applies(name, op, "cpu") else "Schedule of an accelerator"
     return field_flag(name, first, _GROUPS[title], "\n".join(lines.values()))

@@ -13,6 +13,7 @@ from tilescope.sim.estimates import Estimates, estimate
 from tilescope.sim.machines import MachineLike, get_machine
 from tilescope.sim.pipeline import Floats
 from tilescope.spec.errors import InputError, misspelling_of, suggest
+from tilescope.spec.experiment import LENGTH_FIELDS
 from tilescope.spec.field_text import from_text, type_parts
 from tilescope.spec.lengths import parse_lengths
 from tilescope.spec.other_names import OTHER_NAMES
@@ -48,7 +49,6 @@ _USUAL = {
     ("attention", "kv_heads"): "one for each query head (one in all for MLA)",
 }
 _EMPTY = ("na", "n/a", "nan", "none", "null", "auto")
-_LENGTHS = ("kv_len", "q_len", "shared_prefix")
 _HELD_OUT_ONE_IN = 4
 _PRICED_AT_ONCE = 2048  # rows; pricing takes about 15 kB for each
 
@@ -223,7 +223,7 @@ def _refuse_misspelt(table: Table) -> None:
 def _column(table: Table, name: str) -> list[str]:
     """The cells of a column, with its numbers spelled plainly."""
     parts, cells = type_parts(_FIELDS[name].annotation) if name in _FIELDS else [float], table.cells(name)
-    if name in _LENGTHS:  # one number, or a list in brackets
+    if name in LENGTH_FIELDS:  # one number, or a list in brackets
         is_list = [cell.startswith(("[", "(")) for cell in cells]
         singles = replace(
             table,
@@ -258,7 +258,7 @@ def _problem(cells: dict[str, str]) -> Problem:
         fields.setdefault("dtype", "bf16")
     elif op == "attention":
         fields.setdefault("kv_heads", 1 if "latent_dim" in fields else fields["heads"])
-        listed = [fields[name] for name in _LENGTHS if isinstance(fields.get(name), tuple)]
+        listed = [fields[name] for name in LENGTH_FIELDS if isinstance(fields.get(name), tuple)]
         fields.setdefault("batch", len(listed[0]) if listed else 1)
     return _OPS[op](**fields)
 
@@ -290,6 +290,6 @@ def _fields(model: type[Value], cells: dict[str, str]) -> dict[str, Any]:
 
 @lru_cache(1 << 14)
 def _value(model: type[Value], name: str, cell: str) -> Any:
-    if name in _LENGTHS:
+    if name in LENGTH_FIELDS:
         return parse_lengths(name, cell, batch=1)
     return from_text(name, model.model_fields[name], cell)

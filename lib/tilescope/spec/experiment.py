@@ -22,7 +22,7 @@ from tilescope.spec.mla import MlaLayer
 from tilescope.spec.problem import Attention, Matmul, Problem, RowOp, Transfer
 from tilescope.spec.schedule import Schedule
 from tilescope.spec.step_fields import Tiles, changed_tiles, flat_tiles, split_field
-from tilescope.spec.value import Value, knob
+from tilescope.spec.value import Value, knob, tags_of
 
 DataKind = Literal["gaussian", "outliers", "large"]
 PROBLEMS: dict[str, type[Problem | Layer]] = {
@@ -33,6 +33,15 @@ PROBLEMS: dict[str, type[Problem | Layer]] = {
     "mla": MlaLayer,
     "experts": ExpertsLayer,
     "devices": ShardedLayer,
+}
+OP_TITLES = {
+    "attention": "Attention",
+    "matmul": "Matmul",
+    "row": "Row operation",
+    "transfer": "Transfer",
+    "mla": "MLA layer",
+    "experts": "Experts",
+    "devices": "Devices",
 }
 LENGTH_FIELDS = ("q_len", "kv_len", "shared_prefix")
 _TABLE_DEPENDS_ON = ("op", "batch", "kv_len", "q_len", "page_size", "cache", "head_keep", "shared_prefix")
@@ -153,8 +162,7 @@ def fields_for(op: str) -> Mapping[str, FieldInfo]:
     scheduled = kind.OPERATIONS[kind.MAIN[0]] if issubclass(kind, Layer) else op
     for model, tag in ((Schedule, scheduled), (Experiment, op)):
         for name, field in model.model_fields.items():
-            tags: Any = field.json_schema_extra
-            if name not in _PARTS and tag in (tags["ops"] or [tag]):
+            if name not in _PARTS and tag in (tags_of(field)["ops"] or [tag]):
                 fields[name] = field
     return fields
 

@@ -17,7 +17,7 @@ from tilescope.spec.reading import (
     plain_name,
     read_bytes,
 )
-from tilescope.spec.value import Value
+from tilescope.spec.value import Value, tags_of
 
 VERSION = 1
 FOLDER = Path(__file__).with_name("machines")
@@ -141,8 +141,7 @@ def _same_unit(given: str, unit: str) -> bool:
 
 
 def unit_of(model: type[Value], key: str) -> str:
-    extra = model.model_fields[key].json_schema_extra
-    return str(extra["unit"]) if isinstance(extra, dict) else ""
+    return str(tags_of(model.model_fields[key])["unit"])
 
 
 def format_machine(machine: Machine) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from tilescope.spec.errors import InputError, suggest
@@ -24,6 +25,12 @@ def knob(
     """Declares a field. `ops` and `kinds` name the operations and machine kinds it is for; empty is all."""
     extra: dict[str, Any] = {"unit": unit, "ops": list(ops), "kinds": list(kinds)}
     return Field(default, description=description, json_schema_extra=extra, **bounds)
+
+
+def tags_of(field: FieldInfo) -> Mapping[str, Any]:
+    """The unit, ops and kinds that `knob` gave a field. They are empty for any other."""
+    extra = field.json_schema_extra
+    return extra if isinstance(extra, dict) else {"unit": "", "ops": [], "kinds": []}
 
 
 class Value(BaseModel):
@@ -44,9 +51,8 @@ class Value(BaseModel):
     @classmethod
     def applies(cls, name: str, op: str, kind: str) -> bool:
         """Whether a field means anything for this operation on this kind of machine."""
-        extra = cls.model_fields[name].json_schema_extra
-        tags: Mapping[str, Any] = extra if isinstance(extra, dict) else {}
-        return op in (tags.get("ops") or [op]) and kind in (tags.get("kinds") or [kind])
+        tags = tags_of(cls.model_fields[name])
+        return op in (tags["ops"] or [op]) and kind in (tags["kinds"] or [kind])
 
 
 def _plain(given: Any) -> Any:

@@ -20,7 +20,7 @@ from tilescope.run.progress import Progress, quiet
 from tilescope.run.request import make_experiment
 from tilescope.run.tensor_files import MAX_TENSOR_BYTES
 from tilescope.spec.attention import Attention
-from tilescope.spec.errors import InputError
+from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.formats import FORMATS
 from tilescope.spec.reading import FilePath, about, check_version, plain_name
@@ -95,9 +95,9 @@ def diagnose_files(
         if unknown:
             notes.append(f"These arrays were not used: {', '.join(unknown[:8]):.200}.")
         if probes and "q" not in arguments:
-            raise InputError(
-                f"there is an output for {name!r:.40}, but not its inputs; give the probes' file too"
-            )
+            with_inputs = [other for other, held in probes.items() if "q" in held]
+            fix = suggest(name, with_inputs) if with_inputs else "give the probes' file too"
+            raise InputError(f"there is an output for {name!r:.40}, but not its inputs; {fix}")
         if "out" not in arguments:
             notes.append(f"The probe {name!r:.40} has no output, so it was left out.")
             continue
@@ -170,6 +170,8 @@ def _by_probe(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         return probes
     for name, array in arrays.items():
         probe, dot, member = name.replace("/", ".").rpartition(".")
+        if not dot and purpose_of(name.partition("_")[0]):  # decode_out, as a keyword of numpy.savez must be
+            probe, dot, member = name.partition("_")
         probes.setdefault(probe if dot else name, {})[member if dot else "out"] = array
     if not any("." in name or "/" in name for name in arrays):
         return {}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tilescope.check import reference
-from tilescope.check.call import Array
+from tilescope.kernels.arrays import Array
 from tilescope.run.diagnosis.cases import Graded
 
 _RUNS_LISTED = 8
@@ -55,10 +55,8 @@ def _traces(graded: Graded) -> Iterator[str]:
         fits = {size: np.zeros(-(-length // size)) for size in (1, page_size, tile) if size < length}
         for token, head in rows.tolist():
             (score, values), right = case.query(token, head).row, graded.right[token, head]
-            adds, error = (
-                reference.softmax(score)[0][:, None] * (values - right),
-                case.out[token, head] - right,
-            )
+            adds = reference.softmax(score)[0][:, None] * (values - right)
+            error = case.out[token, head] - right
             for size, fit in fits.items():
                 groups = np.add.reduceat(adds, np.arange(0, length, size))
                 fit += np.abs(groups @ error) / (
@@ -70,11 +68,9 @@ def _traces(graded: Graded) -> Iterator[str]:
             keys = np.arange(first, min(first + size, length))
             pages = keys // page_size
             yield (
-                f"sequence {sequence}: "
-                f"key{'s' * (len(keys) > 1)} {_runs(keys)}, in logical page {_runs(pages)} "
-                f"(physical {_runs(case.call.block_table[sequence, pages])}) and KV tile "
-                f"{_runs(keys // tile)} "
-                f"at {tile} keys a tile"
+                f"sequence {sequence}: key{'s' * (len(keys) > 1)} {_runs(keys)}, "
+                f"in logical page {_runs(pages)} (physical {_runs(case.call.block_table[sequence, pages])}) "
+                f"and KV tile {_runs(keys // tile)} at {tile} keys a tile"
             )
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array
 from tilescope.check.faults.catalogue import faults
 from tilescope.check.faults.fault import Fault, Query
 from tilescope.check.faults.host import Host
+from tilescope.kernels.arrays import Array
 from tilescope.run.diagnosis.cases import Graded
 
 _WRONG_TOKENS, _RIGHT_TOKENS = 16, 6  # of each case, that a fault must reproduce
@@ -87,9 +87,8 @@ class Evidence:
                 return np.inf
             gap, size = _finite(made - got), np.abs(_finite(made)).max(axis=1, keepdims=True)
             room = 2 * graded.tolerance[at].max(axis=1, keepdims=True) + 8 * graded.roundoff * size
-            if (np.abs(gap) > room).any() or ((made == -np.inf) != (got == -np.inf))[
-                :, 0
-            ].any() & graded.by_lse:
+            empty_rows_differ = graded.by_lse and ((made == -np.inf) != (got == -np.inf)).any()
+            if (np.abs(gap) > room).any() or empty_rows_differ:
                 return np.inf
             left, error = left + float((gap**2).sum()), error + float((_finite(got - right) ** 2).sum())
         return float(np.sqrt(left / error)) if error else 0.0

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.check.call import Array, AttentionCall
+from tilescope.check.call import AttentionCall
 from tilescope.check.faults.pool import exact_in_16_bits
 from tilescope.check.faults.rotary import Pairs, tables_for, turned
 from tilescope.check.faults.trial import Trial
+from tilescope.kernels.arrays import Array
 from tilescope.spec.attention import Attention
 from tilescope.spec.errors import InputError
 
@@ -62,8 +63,10 @@ class Probes:
         if not isinstance(self.problem, Attention):
             raise InputError(f"probes are for attention, but op is {self.problem.op!r}")
         if others := sorted(self.problem.model_dump(exclude_defaults=True).keys() - _PROBED):
+            shape = self.problem.model_dump(include={"heads", "kv_heads", "head_dim", "latent_dim"})
             raise InputError(
-                f"probes do not cover {others[0]}; leave it out, and switch it off in the kernel"
+                f"probes do not cover {others[0]}; switch it off in the kernel, and give only the shape: "
+                + ", ".join(f"{name} {size}" for name, size in shape.items() if size)
             )
         if self.problem.dtype == "int4":
             raise InputError("kernels pack int4 in many ways, so there is no int4 probe; use another dtype")
