@@ -1,6 +1,6 @@
 """Times `tilescope replay` as a user runs it, and holds its figures against a real server's.
 
-TILESCOPE_REFERENCE_DATA=FOLDER uv run python tests/benchmarks/serving_replay.py [--times 10] [--machine h100]
+TILESCOPE_REFERENCE_DATA=FOLDER uv run python tests/benchmarks/serving_replay.py [--times 10] [--week]
 """
 
 import argparse
@@ -11,6 +11,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+import numpy as np
+import polars as pl
 
 sys.path.append(str(Path(__file__).parents[1]))
 
@@ -45,10 +48,30 @@ def write_repeated(source, times, path):
             file.writelines(f"{arrival:.6f},{prompt},{output}\n" for arrival, prompt, output in rows)
 
 
+def write_week(source, path, hourly=162_500):
+    """As many requests as Azure's week of 2024 has, in its spelling, with lengths drawn from the source."""
+    hour, random = pl.read_csv(source), np.random.default_rng(0)
+    with path.open("wb") as file:
+        for number in range(168):
+            offsets = np.sort(random.integers(3_600_000_000, size=hourly)).astype("timedelta64[us]")
+            times = np.datetime64("2024-05-12T00") + np.timedelta64(number, "h") + offsets
+            rows = hour.sample(hourly, with_replacement=True, seed=number).with_columns(TIMESTAMP=times)
+            rows.write_csv(file, include_header=not number, datetime_format="%Y-%m-%d %H:%M:%S%.6f+00:00")
+
+
+def report(title, trace, *flags):
+    found, seconds, memory = replay(trace, *flags)
+    print(f"{title}: {seconds:.1f} s, {memory:,.0f} MiB", flush=True)
+    return found
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--times", type=int, default=10, help="hours in the long trace; 168 is a week")
     parser.add_argument("--machine", default="h100")
+    parser.add_argument(
+        "--week", action="store_true", help="also sweep 27 million requests, in a 1.1 GB file"
+    )
     options, data, met = parser.parse_args(), Path(os.environ["TILESCOPE_REFERENCE_DATA"]), []
 
     workload, settings, real = vllm_run(data)
@@ -75,13 +98,13 @@ def main():
     )
     met += [speed >= SPEED_TARGET, seconds / once <= GROWTH_TARGET * options.times]
 
-    found, seconds, memory = replay(
-        data / "traces" / "mooncake_synthetic.jsonl", "--machine", options.machine
-    )
-    print(
-        f"mooncake_synthetic: {found['reusable_prompt_tokens']:,} reusable tokens, {seconds:.1f} s, "
-        f"{memory:.0f} MiB"
-    )
+    machine = f"--machine={options.machine}"
+    found = report("mooncake_synthetic", data / "traces" / "mooncake_synthetic.jsonl", machine)
+    report("A sweep of the Azure hour", hour, machine, "--sweep")
+    if options.week:
+        with tempfile.TemporaryDirectory() as folder:
+            write_week(hour, week := Path(folder) / "week.csv")
+            report("A sweep of a week of 27 million requests", week, machine, "--sweep")
     return 0 if all(met) and found["reusable_prompt_tokens"] == REUSABLE else 1
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 import tilescope as ts
@@ -29,6 +31,17 @@ def test_the_recommended_replicas_carry_the_trace():
     assert best.meets and best.devices == 2 * best.replicas > 2
     assert meets(busy, max_seqs=64, replicas=best.replicas)
     assert not meets(busy, max_seqs=64, replicas=best.replicas // 2)
+
+
+def test_requests_that_arrive_together_are_shared_among_replicas():
+    """Logs often round their times, and no slower playing parts such requests."""
+    bunched = replace(CHAT, arrivals=CHAT.arrivals // 1 * 60)
+    best = ts.sweep_serving(bunched, LLAMA, TARGET, [16], ["bf16"], [64]).best
+    first_tokens = [
+        ts.summarise(ts.replay(bunched, LLAMA.change(replicas=replicas)))["ttft_ms_p90"]
+        for replicas in (best.replicas, best.replicas // 2)
+    ]
+    assert first_tokens[0] <= TARGET.ttft_ms < first_tokens[1]
 
 
 @pytest.mark.parametrize(

@@ -220,6 +220,9 @@ def test_the_busiest_stretch_is_by_tokens_and_rounds_of_a_trace_share_nothing(re
     rows = zip([0, 1, 2, 10, 12, 14, 30], [9, 9, 9, 600, 600, 600, 9], strict=True)
     busiest = read(objects(*(mooncake(1000 * at, prompt, 1, [1]) for at, prompt in rows))).busiest(3)
     assert (busiest.lines.tolist(), busiest.reusable_tokens()) == ([4, 5, 6], 1024)
+    shared = busiest.dealt(2)
+    assert (shared.lines.tolist(), shared.arrivals.tolist()) == ([4, 6, 5], [0, 4, 8])
+    assert shared.blocks[0] == shared.blocks[1] != shared.blocks[2]
     twice = busiest.repeated(6)
     assert twice.arrivals.tolist() == [0, 2, 4, 6, 8, 10]
     assert twice.blocks[2] == twice.blocks[0] != twice.blocks[3] == twice.blocks[5]

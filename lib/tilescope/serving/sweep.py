@@ -1,7 +1,7 @@
 """Finds the page size, cache format and batch limit that carry a trace within a target, on fewest devices.
 
-Each setting replays the trace's busiest stretch on one replica, faster and slower, to find the highest load
-that meets the target. That gives the replicas that it needs. The best is then replayed as it would be run.
+Each setting replays the trace's busiest stretch on one replica, at higher and lower loads, to find the
+highest that meets the target, and so the replicas that it needs. The best is then replayed on those.
 """
 
 import math
@@ -135,16 +135,22 @@ def _highest_load(
 ) -> SweepPoint:
     """Strides from a like setting's load until the target is crossed, and then bisects.
 
-    If no load meets the target, it gives the lowest.
+    Below the scenario's own load, the replica gets a share of the requests at their own times. Slowing the
+    trace down would leave it all of those that arrive together. If no load meets the target, this gives the
+    lowest.
     """
-    least = max(_LEAST_LOAD, 2 * trace.seconds / MAX_SECONDS)
-    load, stride = near.load if near else 1.0, 2.0
+    own_load = scenario.serving.load
+    least = min(max(_LEAST_LOAD, 2 * trace.seconds / MAX_SECONDS), own_load)
+    load, stride = near.load if near else own_load, _PRECISION**32
     if near and near.max_seqs == scenario.serving.max_seqs:
         same_size = FORMATS[near.cache_dtype].bits == FORMATS[scenario.serving.cache_dtype].bits
         stride = _PRECISION if same_size else _PRECISION**4
     met = missed = None
     while True:
-        point = _replayed(trace, scenario.change(load=load), target, progress)
+        replicas = math.ceil(own_load / load)
+        changed = scenario.change(load=min(load * replicas, _MOST_LOAD))
+        point = _replayed(trace.dealt(replicas), changed, target, progress)
+        point = replace(point, load=load, replicas=replicas, devices=replicas * point.devices)
         met, missed = (point, missed) if point.meets else (met, point)
         if met and missed:
             if missed.load / met.load < _TIE:
@@ -155,9 +161,7 @@ def _highest_load(
         if further == load:
             break
         load, stride = further, stride**2
-    point = met or point
-    replicas = math.ceil(scenario.serving.load / point.load)
-    return replace(point, replicas=replicas, devices=replicas * point.devices)
+    return met or point
 
 
 def _as_it_would_run(
@@ -166,13 +170,15 @@ def _as_it_would_run(
     chosen = _with_cache(scenario, point.page_size, point.cache_dtype).change(max_seqs=point.max_seqs)
     tried = []
     for replicas in sorted({math.ceil(point.replicas * more) for more in _MORE_REPLICAS}):
-        some = min(replicas, MAX_REPLICAS)  # these stand for all, with their share of the load
-        changed = chosen.change(replicas=some, load=scenario.serving.load * some / replicas)
-        found = _replayed(trace, changed, target, progress)
-        whole = {"load": scenario.serving.load, "requests_per_s": found.requests_per_s * replicas / some}
-        tried.append(replace(found, replicas=replicas, devices=found.devices // some * replicas, **whole))
+        if replicas <= MAX_REPLICAS:
+            found = _replayed(trace, chosen.change(replicas=replicas), target, progress)
+        else:
+            one = _replayed(trace.dealt(replicas), chosen.change(replicas=1), target, progress)
+            rate, devices = replicas * one.requests_per_s, replicas * one.devices
+            found = replace(one, replicas=replicas, devices=devices, requests_per_s=rate)
+        tried.append(found)
         if found.meets:
-            return tried[-1]
+            return found
     return tried[0]
 
 

@@ -79,7 +79,7 @@ class Trace:
         return self.take(slice(first, first + count))
 
     def repeated(self, count: int) -> "Trace":
-        """Played over and over at its own rate, up to `count` requests. Rounds share no blocks."""
+        """Played over and over at its own rate, up to `count` requests."""
         if count <= len(self):
             return self
         if len(self.blocks) * count > MAX_BLOCK_IDS * len(self):
@@ -87,11 +87,21 @@ class Trace:
                 f"{count:,} such requests would have over {MAX_BLOCK_IDS:,} hash_ids; ask for fewer"
             )
         rounds, chosen = np.divmod(np.arange(count), len(self))
-        longer, period = self.take(chosen), self.seconds * len(self) / (len(self) - 1)
+        return self._in_rounds(chosen, rounds)
+
+    def dealt(self, replicas: int) -> "Trace":
+        """What each of these replicas would get, one after another, so that one can stand for them all."""
+        turns = np.arange(len(self)) % replicas
+        chosen = turns.argsort(kind="stable")
+        return self._in_rounds(chosen, turns[chosen] * max(1, replicas // len(self)))
+
+    def _in_rounds(self, chosen: NDArray[np.intp], rounds: NDArray[np.intp]) -> "Trace":
+        """Each chosen request comes that many playings of the trace later. Rounds share no blocks."""
+        taken, period = self.take(chosen), self.seconds * len(self) / (len(self) - 1)
         if len(self.blocks):
-            offsets = rounds.repeat(np.diff(longer.block_ends, prepend=0)) * _ROUND_OFFSET
-            longer = replace(longer, blocks=longer.blocks + offsets)
-        return replace(longer, arrivals=longer.arrivals + rounds * period)
+            offsets = rounds.repeat(np.diff(taken.block_ends, prepend=0)) * _ROUND_OFFSET
+            taken = replace(taken, blocks=taken.blocks + offsets)
+        return replace(taken, arrivals=taken.arrivals + rounds * period)
 
     def reusable_tokens(self) -> int:
         """Prompt tokens in leading blocks that an earlier line had: the most that a cache could reuse."""

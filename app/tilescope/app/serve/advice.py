@@ -33,7 +33,7 @@ def advice(swept: Swept, prices: Prices) -> list[tuple[str, str]]:
     """The recommendation and what it costs, or why there is none: a label and a sentence for each."""
     target, best = swept.target, swept.best
     if not best:
-        return [("No setting", _why_none(swept))]
+        return [("Result", _why_none(swept))]
     memory = (
         f"On each device the weights take {bytes_text(best.weight_bytes)}, and sequences held at most "
         f"{bytes_text(best.peak_cache_bytes)} of a {bytes_text(best.cache_bytes)} cache."
@@ -103,6 +103,6 @@ def _why_none(swept: Swept) -> str:
         return "Every request is refused; a replay gives the reasons."
     quickest = min(point.ttft_ms for point in served), min(point.tpot_ms for point in served)
     return (
-        f"None meets the target at any load. On an idle server, {_latencies(target, *quickest)}, simulated. "
-        "Relax the target, or try tensor_parallel, smaller weights or a faster machine."
+        f"No setting meets the target at any load. On an idle server, {_latencies(target, *quickest)}, "
+        "simulated. Relax the target, or try tensor_parallel, smaller weights or a faster machine."
     )

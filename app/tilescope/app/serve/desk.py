@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
-from tilescope.serving.workload import Workload
-
 from tilescope.app.panel import Upload
 from tilescope.app.serve.settings import Settings
 from tilescope.serving.classes import load_classes, parse_classes
@@ -16,6 +14,7 @@ from tilescope.serving.replay_work import TraceSource
 from tilescope.serving.request import GENERATED
 from tilescope.serving.scenario import Scenario
 from tilescope.serving.settings import Prices, Serving, Stretch, Target
+from tilescope.serving.workload import Workload
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.machine_files import machine_names, parse_machine
 from tilescope.spec.models import MODEL_PRESETS, load_model, parse_config

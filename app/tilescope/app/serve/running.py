@@ -5,7 +5,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from tilescope.app.blocks import Block, box, button, entry, group, placeholder, text
+from tilescope.app.blocks import Block, box, button, entry, group, placeholder, stat, text
 from tilescope.app.jobs import Job, Jobs
 from tilescope.app.serve import model_views as views
 from tilescope.app.serve.replaying import when_done
@@ -128,7 +128,9 @@ class Running:
             text(sentence(job.error) if job and failed else words, "bad" if failed or missing else "", "why"),
             button("go", label, self._start, style="primary"),
         )
-        stats = views.figures(frame) if self._tabs()[0] == "text" else None
+        stats = box("stats", stat("Checkpoint", self._name.rpartition("/")[2], "measured on this CPU"))
+        if self._tabs()[0] == "text":
+            stats = views.figures(frame)
         return [
             box("summary", stats, line, key="result", state="failed" if failed else state),
             self._tabs()[1],

@@ -31,7 +31,13 @@ def sidebar(desk: ReplayDesk, sized: Serving) -> list[Block | None]:
     generated, continuous = desk.picked["workload"] != OWN, desk[Serving].batching == "continuous"
     arrivals = desk.controls(*(("requests", "rate") if generated else ("start", "duration")), "load")
     memory = desk.controls(
-        "tensor_parallel", "replicas", "weights", "cache_dtype", "page_size", "pages", pages=sized.pages
+        "tensor_parallel",
+        "replicas",
+        "weights",
+        "cache_dtype",
+        "page_size",
+        "pages",
+        pages=sized.pages or "auto",
     )
     limits = desk.controls("batching", "max_tokens", "max_seqs", *["prefix_cache"] * continuous, "result_ttl")
     drafts = list(desk.controls("draft_tokens"))
