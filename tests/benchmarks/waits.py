@@ -1,7 +1,5 @@
-"""Times what users wait for around the kernels: import, cache writes, packing, planning and checking."""
+"""Times what users wait for around the kernels: cache writes, packing, planning and checking."""
 
-import subprocess
-import sys
 import time
 from itertools import count
 
@@ -26,20 +24,9 @@ def report(name, call, beside_name="", beside=None):
     print(f"{name:58} {best_ms(call):9.3f}   {other}")
 
 
-def python(code):
-    return lambda: subprocess.run([sys.executable, "-c", code], check=True)
-
-
 def main():
     rng = np.random.default_rng(0)
     print("Measured, best of several, in ms")
-    report("python -c 'import tilescope'", python("import tilescope"), "bare Python", python("pass"))
-    report(
-        "the same, and loading the kernels",
-        python("from tilescope import paged_attention"),
-        "NumPy",
-        python("import numpy"),
-    )
 
     for tokens in (1, 4096):
         k, slots = rng.standard_normal((tokens, 8, 128), np.float32), rng.permutation(4096)[:tokens]

@@ -104,10 +104,13 @@ function tableCell(content, align) {
   return el;
 }
 
+// A kernel's long parameter names may wrap after an underscore, so that the times still fit beside them.
+const breakable = (name) => name.split(/(?<=_)/).flatMap((piece) => [piece, make("wbr")]);
+
 renderers.table = (context) => {
   const el = make("div", "table");
   const update = whenChanged((block) => {
-    const head = make("tr", "", ...block.headings.map((text, place) => make("th", block.align[place], text)));
+    const head = make("tr", "", ...block.headings.map((text, place) => make("th", block.align[place], ...breakable(text))));
     const rows = block.rows.map((cells, index) => {
       const row = make("tr", index === block.chosen ? "chosen" : "");
       row.append(...cells.map((cell, place) => tableCell(cell, block.align[place])));

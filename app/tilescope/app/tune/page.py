@@ -22,6 +22,7 @@ from tilescope.sim import get_machine
 from tilescope.sim.timings import Timings, parse_timings
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment_files import to_link
+from tilescope.spec.tables import MAX_TABLE_BYTES
 from tilescope.tune import wording
 from tilescope.tune.cases import list_cases
 from tilescope.tune.search import Search
@@ -29,7 +30,6 @@ from tilescope.tune.session import is_measured_here, reopen
 from tilescope.tune.store import Store, default_store
 from tilescope.tune.tuning import Tuning
 
-_MAX_TIMINGS_BYTES = 1 << 24
 _MOST_SESSIONS = 50
 _DRAWING_SECONDS = 2.0  # that a search waits for the page
 
@@ -210,9 +210,7 @@ class TunePage(LivePage):
 
     def _draw_controls(self) -> list[Block | None]:
         hint = "A shortlist whose measured_us was filled in on the device"
-        timings = upload(
-            "timings", "Load device timings…", ".csv", _MAX_TIMINGS_BYTES, self._read_timings, hint
-        )
+        timings = upload("timings", "Load device timings…", ".csv", MAX_TABLE_BYTES, self._read_timings, hint)
         scene = Scene(self.editor.experiment, self._desk, nominal=bool(self._measuring))
         return TuneSidebar(self.editor, scene, self.settings, [timings]).blocks()
 

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from itertools import islice
 
+from tilescope.app.terminal import labelled
 from tilescope.app.tune.tables import candidates_table, cases_table, rewrites_table
 from tilescope.tune import wording
 from tilescope.tune.tuning import Tuning
@@ -32,24 +33,15 @@ def printout(tuning: Tuning) -> str:
     of_case = f" ({main.case.label})" * (len(tuning.outcomes) > 1)
     lines = [
         ("Result", f"{wording.headline(tuning)} {wording.verdict(tuning)}"),
-        ("Winner", main.best and wording.knobs_text(main, main.best) + of_case),
-        ("Current", before.current and wording.knobs_text(before, before.current)),
+        ("Winner", wording.knobs_text(main, main.best) + of_case if main.best else ""),
+        ("Current", wording.knobs_text(before, before.current) if before.current else ""),
         ("Ties", wording.ties_text(main)),
         ("Why", wording.why(tuning)),
         ("Search", wording.effort(tuning)),
         *(("Note", remark) for remark in wording.remarks(tuning)),
         ("Session", f"{tuning.session}, in {tuning.store}"),
     ]
-    indent = " " * _LABEL_WIDTH
-    parts = [
-        "\n".join(
-            textwrap.fill(
-                text, _LINE_WIDTH, initial_indent=label.ljust(_LABEL_WIDTH), subsequent_indent=indent
-            )
-            for label, text in lines
-            if text
-        )
-    ]
+    parts = [labelled(lines, _LABEL_WIDTH)]
     first = [
         each for each in islice(main.candidates(), _MOST_SHOWN) if each.measured_us or not tuning.is_measured
     ]

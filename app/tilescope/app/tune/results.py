@@ -57,7 +57,7 @@ class Results:
             found = [tables.beside_current(tuning), tables.cases_table(tuning), tables.rewrites_table(tuning)]
             beside, *others = (self._card(each) if each else None for each in found)
             why = card("Why it wins", "", *(text(micro(each)) for each in wording.account(tuning)))
-            return [columns(beside, why, widths=[2, 3] if beside else []), self._front(tuning), *others]
+            return [columns(beside, why), self._front(tuning), *others]
         outcomes, main = {each.case.label: each for each in tuning.outcomes}, tuning.main
         labels = {label: label for label in (main.case.label, *outcomes)}
         label, picker = self._desk.option("case", "Showing", labels)

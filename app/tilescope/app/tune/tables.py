@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tilescope.app.wording import bytes_text, error_text
+from tilescope.app.wording import bytes_text, counted, error_text
 from tilescope.sim.explain import format_us
 from tilescope.spec.field_text import to_text
 from tilescope.spec.schedule import Schedule
@@ -25,7 +25,7 @@ class Table:
     opens: list[tuple[Outcome, Schedule | None]]  # what each row stands for
 
 
-def time_cell(us: float | None) -> str:
+def _time_cell(us: float | None) -> str:
     return "-" if us is None else format_us(us)
 
 
@@ -41,8 +41,8 @@ def beside_current(tuning: Tuning) -> Table | None:
     fields = [outcome.case.storage | wording.knobs_of(outcome, schedule) for outcome, schedule in sides]
     rows = [[name, *(value_cell(side.get(name)) for side in fields)] for name in fields[1]]
     if tuning.is_measured:
-        rows.append(["Measured", *(time_cell(outcome.time_us(schedule)) for outcome, schedule in sides)])
-    rows.append(["Simulated", *(time_cell(outcome.predicted_us(schedule)) for outcome, schedule in sides)])
+        rows.append(["Measured", *(_time_cell(outcome.time_us(schedule)) for outcome, schedule in sides)])
+    rows.append(["Simulated", *(_time_cell(outcome.predicted_us(schedule)) for outcome, schedule in sides)])
     caption = f"Of {main.case.label}." * (len(tuning.outcomes) > 1)
     return Table("The winner beside your config", caption, ["", "Current", "Winner"], rows, "lrr", [])
 
@@ -57,8 +57,8 @@ def candidates_table(outcome: Outcome, candidates: Iterable[Candidate]) -> Table
             status + ", current" * each.is_current,
             *(value_cell(getattr(each.schedule, name)) for name in knobs),
         ]
-        row += [time_cell(each.measured_us), str(each.samples or "-")] * outcome.is_measured
-        rows.append([*row, time_cell(each.predicted_us), each.reason])
+        row += [_time_cell(each.measured_us), str(each.samples or "-")] * outcome.is_measured
+        rows.append([*row, _time_cell(each.predicted_us), each.reason])
     headings = ["Status", *map(outcome.target.name_of, knobs), *measured, "Simulated", "Reason"]
     align = "l" + "r" * (len(headings) - 2) + "l"
     if not any(each.reason for each in shown):
@@ -81,8 +81,8 @@ def _winners(tuning: Tuning) -> Table:
     rows = [
         [
             each.case.label,
-            time_cell(each.default_us),
-            time_cell(each.best_us),
+            _time_cell(each.default_us),
+            _time_cell(each.best_us),
             wording.knobs_text(each, each.best) if each.best else "-",
         ]
         for each in outcomes
@@ -97,8 +97,8 @@ def _buckets(tuning: Tuning) -> Table:
     rows = [
         [
             outcome.case.label,
-            time_cell(outcome.default_us),
-            time_cell(outcome.best_us),
+            _time_cell(outcome.default_us),
+            _time_cell(outcome.best_us),
             f"{bucket.loss:.1%}",
             wording.knobs_text(outcome, bucket.schedule),
         ]
@@ -106,7 +106,7 @@ def _buckets(tuning: Tuning) -> Table:
     ]
     count = len({bucket.schedule for _, bucket in pairs})
     caption = (
-        f"{count} schedule{'s' * (count > 1)} for {len(pairs)} buckets. A bucket's loss is how much longer "
+        f"{counted(count, 'schedule')} for {len(pairs)} buckets. A bucket's loss is how much longer "
         f"its entry takes than its own best. Times are {tuning.kind}."
     )
     headings = ["Up to", "Current", "Own best", "Loss", "Entry"]
@@ -121,7 +121,7 @@ def _caches(tuning: Tuning) -> Table:
     rows = [
         [
             point.outcome.case.label + ", current" * (point.outcome is tuning.baseline),
-            time_cell(point.time_us),
+            _time_cell(point.time_us),
             bytes_text(point.memory_bytes),
             "-" if point.error is None else error_text(point.error),
             "yes" if on_front(point, everyone) else "",
@@ -144,7 +144,7 @@ def rewrites_table(tuning: Tuning) -> Table | None:
         [
             f"{outcome.case.label}: " * tuning.is_layer + rewrite.change,
             f"{rewrite.saving:.0%}",
-            time_cell(rewrite.predicted_us),
+            _time_cell(rewrite.predicted_us),
             wording.fields_text(
                 {name: getattr(rewrite.schedule, name) for name in outcome.target.rewrites[rewrite.change]}
             ),

@@ -106,6 +106,7 @@ def _sweep_card(scene: Scene, present_load: ExpertLoad) -> Block:
     rows = [
         [
             "none" if value is None else f"{value:,g}",
+            *[f"{load.tile_m:,}"] * (field != "tile_m"),  # one that is left open follows the load
             f"{load.busy:,}",
             f"{int(load.rows.sum()):,}",
             f"{_dropped_rows(changed[value], load):,}",
@@ -116,11 +117,12 @@ def _sweep_card(scene: Scene, present_load: ExpertLoad) -> Block:
         ]
         for value, load in loads.items()
     ]
-    headings = [labels[field], "In use", "Rows", "Dropped", "Padding", "Imbalance", "Weights loaded"]
+    counts = [*dict.fromkeys([labels[field], labels["tile_m"]]), "In use", "Rows", "Dropped"]
+    headings = [*counts, "Padding", "Imbalance", "Weights loaded"]
     values = list(loads)
     compared = table(
         "experts_sweep_points", [*headings, f"The layer, simulated on {machine_text(scene.machine)}"], rows,
-        align="rrrrlrll", chosen=values.index(present) if present in values else None,
+        align="r" * len(counts) + "lrll", chosen=values.index(present) if present in values else None,
         on=lambda place: desk.change(**{field: values[int(place)]}),
     )  # fmt: skip
     caption = "The rest stay as they are. Click a row to take it."

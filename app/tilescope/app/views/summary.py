@@ -10,7 +10,7 @@ from tilescope.sim import estimate
 from tilescope.sim.explain import WORTH_SAYING, Change
 from tilescope.spec.schedule import Schedule
 
-BOUND_WORDS = {
+_BOUND_WORDS = {
     "launch": "Launch cost", "prepare": "Preparation", "padding": "Padding", "stalls": "Stalls",
     "fill": "Pipeline fill", "idle": "Idle cores", "merge": "Merging splits", "arithmetic": "Arithmetic",
     "link": "The links",
@@ -28,10 +28,10 @@ def summary(scene: Scene) -> Block:
 
 
 def bound_text(bound: str) -> str:
-    return BOUND_WORDS.get(bound, f"The {bound} pipe")
+    return _BOUND_WORDS.get(bound, f"The {bound} pipe")
 
 
-def error_phrase(percent: float | None) -> str:
+def _error_phrase(percent: float | None) -> str:
     return (
         "no measurement to check it" if percent is None else f"the simulator's mean error is {percent:.0f}%"
     )
@@ -74,7 +74,7 @@ def _simulated(scene: Scene) -> Block:
     label, simulation = f"Simulated on {machine_text(scene.machine)}", scene.simulation
     if simulation is None:
         return stat(label, "✗ Cannot run", "", "bad", "simulated")
-    note = error_phrase(simulation.error_percent)
+    note = _error_phrase(simulation.error_percent)
     return stat(label, time_text(simulation.predicted_us), note, "", "simulated", simulation.error_note)
 
 

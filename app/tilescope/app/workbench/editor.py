@@ -60,7 +60,7 @@ def has_meaning(name: str, values: Mapping[str, Any]) -> bool:
     return bool(rules.get(name, True))
 
 
-def parts_of(model: Model, op: str) -> dict[str, dict[str, Any]]:
+def _parts_of(model: Model, op: str) -> dict[str, dict[str, Any]]:
     """The fields of each of a model's parts that is this operation, by the part's name."""
     names = {"attention": [kind.name for kind in model.kinds], "matmul": list(model.matmuls)}.get(op, [])
     if op in ("mla", "experts", "devices"):
@@ -74,7 +74,7 @@ _preset = cache(load_model)
 
 @cache
 def _preset_parts(name: str, op: str) -> dict[str, dict[str, Any]]:
-    return parts_of(_preset(name), op)
+    return _parts_of(_preset(name), op)
 
 
 class Editor:
@@ -149,7 +149,9 @@ class Editor:
 
     def parts(self, name: str) -> dict[str, dict[str, Any]]:
         op = self.experiment.problem.op
-        return parts_of(self.own_model, op) if self.model(name) is self.own_model else _preset_parts(name, op)
+        return (
+            _parts_of(self.own_model, op) if self.model(name) is self.own_model else _preset_parts(name, op)
+        )
 
     def present_part(self) -> tuple[str, str]:
         """The model and part whose shapes the experiment has: the last one chosen, if it still fits."""

@@ -12,23 +12,14 @@ from tilescope.app.workbench.editor import Editor, has_meaning
 from tilescope.plan.defaults import available_threads
 from tilescope.run.tensor_files import MAX_TENSOR_BYTES
 from tilescope.spec.devices import ShardedLayer
-from tilescope.spec.experiment import Experiment, fields_for
+from tilescope.spec.experiment import OP_TITLES, Experiment, fields_for
 from tilescope.spec.experts import ExpertsLayer
 from tilescope.spec.machine import Machine
-from tilescope.spec.machine_files import machine_names
+from tilescope.spec.machine_files import MAX_MACHINE_BYTES, machine_names
 from tilescope.spec.models.sources import MAX_CONFIG_BYTES
 from tilescope.spec.problem import RowOp, Transfer
 from tilescope.spec.schedule import AttentionOrder, MatmulOrder, Schedule
 
-_OPERATIONS = {
-    "attention": "Attention",
-    "matmul": "Matmul",
-    "row": "Row operation",
-    "transfer": "Transfer",
-    "mla": "MLA layer",
-    "experts": "Experts",
-    "devices": "Devices",
-}
 _WORKLOAD = (
     *("batch", "kv_len", "q_len", "m", "n", "k", "kind", "rows", "width"),
     *("scheme", "tokens", "experts", "per_token", "skew", "expert_capacity", "capacity"),
@@ -49,7 +40,6 @@ SHAPE = (
 )
 _DATA = ("data", "seed", "block_table", "threads", "axes")
 _OWN_MACHINE = "own"
-_MAX_MACHINE_BYTES = 1 << 20
 
 
 class Sidebar:
@@ -96,7 +86,7 @@ class Sidebar:
 
     def _problem(self) -> list[Block | None]:
         """A matmul's batch is of whole products. Beside its tokens it would mislead, so it is an option."""
-        switch = choice("op", "Operation", _OPERATIONS, self._op, self._editor.switch_op)
+        switch = choice("op", "Operation", OP_TITLES, self._op, self._editor.switch_op)
         sizes = [name for name in _WORKLOAD if (name, self._op) != ("batch", "matmul")]
         return [switch, *self._model(), *self._take(sizes)]
 
@@ -223,7 +213,7 @@ class Sidebar:
                 tensors_hint,
             ),
             upload(
-                "machine_file", "A machine's TOML file…", ".toml", _MAX_MACHINE_BYTES, editor.upload_machine
+                "machine_file", "A machine's TOML file…", ".toml", MAX_MACHINE_BYTES, editor.upload_machine
             ),
             entry("hub", "Hub model", "", self._fetch_model, placeholder="owner/name", hint=hub_hint),
             entry("link", "Open a link", "", editor.open_link, placeholder="paste it here"),
