@@ -1,4 +1,5 @@
 import re
+from itertools import product
 from typing import get_args
 
 import numpy as np
@@ -167,6 +168,24 @@ def test_a_long_ring_hides_its_sends():
 def test_a_split_that_cannot_work_is_refused_with_those_that_would(fields, words):
     with pytest.raises(ts.InputError, match=words):
         ts.make_experiment(**SMALL | fields)
+
+
+@pytest.mark.parametrize("scheme", [scheme for scheme in get_args(Scheme) if scheme != "ring"])
+def test_every_count_that_a_refusal_offers_works(scheme):
+    refusals = 0
+    for devices, gatherers, hidden, inner in product((6, 7, 12), (2, 5), (9, 40), (12, 35)):
+        fields = SMALL | {"scheme": scheme, "tokens": 256, "hidden": hidden, "inner": inner}
+        fields |= {"devices": devices, "gatherers": gatherers}
+        try:
+            ts.ShardedLayer(**fields)
+        except ts.InputError as error:
+            offers, refusals = re.findall(r"(\w+) may be ([\d, ]+)", str(error)), refusals + 1
+            assert offers
+            fields |= {"gatherers": 1} if "gatherers=1" in str(error) else {}
+            for name, counts in offers:
+                for count in counts.split(","):
+                    ts.ShardedLayer(**fields | {name: int(count)})
+    assert refusals
 
 
 @pytest.mark.parametrize(

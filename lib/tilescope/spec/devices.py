@@ -67,9 +67,7 @@ class ShardedLayer(Value):
         if self.scheme in _BLOCKS:
             check_split(self.devices, {"heads": self.heads, "inner columns": self.inner}, self.kv_heads)
         elif self.scheme == "grid":
-            check_split(self.gatherers, {"devices": self.devices, "outputs": self.inner}, name="gatherers")
-            if self.hidden % self.axes[1]:
-                check_split(self.devices, {"gatherers times inputs": self.gatherers * self.hidden})
+            self._check_grid()
         elif self.scheme == "all_gather_matmul":
             check_split(self.devices, {"outputs": self.inner})
         elif self.scheme != "ring":
@@ -79,9 +77,28 @@ class ShardedLayer(Value):
         least = self.chunks * (1 if self.scheme in ("tensor", "matmul_all_reduce") else self.devices)
         if self.tokens < least:
             raise InputError(
-                f"{self.tokens:,} tokens are too few for these devices and chunks; give at least {least:,}"
+                f"tokens is {self.tokens:,}, too few for these devices and chunks; give at least {least:,}"
             )
         return self
+
+    def _check_grid(self) -> None:
+        def works(devices: int, gatherers: int) -> bool:
+            return not (devices % gatherers or self.inner % gatherers or self.hidden % (devices // gatherers))
+
+        if works(self.devices, self.gatherers):
+            return
+        counts = range(1, MAX_DEVICES + 1)
+        fixes = {
+            "gatherers": [count for count in counts if works(self.devices, count)],
+            "devices": [count for count in counts if works(count, self.gatherers)],
+        }
+        if not any(fixes.values()):
+            fixes = {"with gatherers=1, devices": [count for count in counts if works(count, 1)]}
+        offers = [f"{name} may be {', '.join(map(str, found))}" for name, found in fixes.items() if found]
+        raise InputError(
+            f"gatherers ({self.gatherers}) must divide devices ({self.devices}) and inner ({self.inner:,}), "
+            f"and devices / gatherers must divide hidden ({self.hidden:,}); {'; or '.join(offers)}"
+        )
 
     def uses(self, name: str) -> bool:
         """Whether a field means anything for this scheme."""

@@ -173,7 +173,8 @@ def _owner(name: str, op: str) -> str:
     if name in fields_for(op):
         return "schedule" if name in Schedule.model_fields else "self"
     if others := [other for other in PROBLEMS if name in fields_for(other)]:
-        raise InputError(f"{name} applies when op is {others[0]!r}, but op is {op!r}; leave it out")
+        owners = " or ".join(map(repr, others))
+        raise InputError(f"{name} applies when op is {owners}, but op is {op!r}; leave it out, or set op")
     raise InputError(f"unknown key {name[:60]!r}: {suggest(name, fields_for(op))}")
 
 

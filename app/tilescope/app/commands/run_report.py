@@ -11,8 +11,21 @@ from tilescope.spec.problem import Attention, Problem
 
 _LABEL_WIDTH = 11
 _ALWAYS_SHOWN = (  # in this order, before the others
-    *("scheme", "kind", "m", "n", "k", "rows", "width", "tokens", "experts", "per_token"),
-    *("batch", "kv_len", "q_len", "heads", "kv_heads", "head_dim", "hidden", "dtype"),
+    *(
+        "scheme",
+        "kind",
+        "collective",
+        "devices",
+        "m",
+        "n",
+        "k",
+        "rows",
+        "width",
+        "tokens",
+        "experts",
+        "per_token",
+    ),
+    *("batch", "kv_len", "q_len", "heads", "kv_heads", "head_dim", "hidden", "inner", "dtype"),
 )
 
 
@@ -69,6 +82,7 @@ def _step_table(result: Result) -> list[str]:
     for step in result.step_summaries():
         done, tile = result.execution.steps.get(step["name"]), step["schedule"]
         sizes = [tile[name] for name in ("tile_q", "tile_kv", "tile_m", "tile_k", "tile_n") if name in tile]
+        sizes = ["-"] if step["link_bytes"] else sizes
         error = took = "-"
         if done:
             error = f"{done.verdict.kernel_error:.2g}" if done.verdict.ok else "WRONG"
@@ -86,7 +100,8 @@ def _step_table(result: Result) -> list[str]:
 def _describe(problem: Problem | Layer) -> str:
     """Its sizes, and every other field that is not at its default."""
     fields = problem.model_dump()
-    shown = {name: fields[name] for name in _ALWAYS_SHOWN if name in fields}
+    uses = getattr(problem, "uses", lambda name: True)
+    shown = {name: fields[name] for name in _ALWAYS_SHOWN if fields.get(name) is not None and uses(name)}
     shown |= problem.model_dump(exclude_defaults=True)
     attention = problem.attention if isinstance(problem, MlaLayer) else problem
     if isinstance(attention, Attention):
