@@ -16,7 +16,7 @@ from tilescope.spec.problem import Attention
 from tilescope.spec.schedule import Schedule
 
 
-class WriteCall:
+class RepeatedWrite:
     """`cache.write(slots, k, v)`, after one such call has succeeded."""
 
     def __init__(self, cache: KVCache, k: Array, v: Array) -> None:
@@ -34,7 +34,7 @@ class WriteCall:
         _store(self._writes)
 
 
-class AttentionCall:
+class RepeatedAttention:
     """`paged_attention` into `out`, after one such call has succeeded. It needs `serves`."""
 
     def __init__(

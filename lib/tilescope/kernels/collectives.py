@@ -99,7 +99,7 @@ class Links:
             return np.rint(rows / np.where(scale == 0, 1, scale)) * scale, rows.size + scale.nbytes
 
     def _shards(self, shards: Sequence[Any], count: int) -> list[Array]:
-        if not hasattr(shards, "__len__") or len(shards) != count:
+        if not np.iterable(shards) or not hasattr(shards, "__len__") or len(shards) != count:
             raise InputError(f"shards must be a list of {count} arrays, one for each device")
         arrays = [numbers("a shard", shard).astype(F32, copy=False) for shard in shards]
         if any(array.ndim != 2 or array.shape[1] != arrays[0].shape[1] for array in arrays):

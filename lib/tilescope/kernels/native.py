@@ -83,7 +83,7 @@ def threads_worth(threads: int | None, work: float) -> int:
 
 def pointer(array: NDArray[Any] | None, to: str = "void") -> Any:
     """The address of an array of any dtype and strides. The caller keeps the array alive."""
-    return ffi.NULL if array is None else ffi.cast(f"{to} *", array.__array_interface__["data"][0])
+    return ffi.NULL if array is None else ffi.cast(f"{to} *", array.ctypes.data)
 
 
 def output(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:

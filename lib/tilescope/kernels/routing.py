@@ -36,7 +36,8 @@ def route(logits: Any, per_token: int, bias: Any = None, **settings: Any) -> Rou
 def route_by(router: Router, logits: Array, bias: Array | None) -> Routing:
     logits = logits.astype(np.float64)  # in float32, the scores of large logits would tie
     if router.scoring == "sigmoid":
-        scores = np.exp(-np.logaddexp(0, -logits))
+        with np.errstate(over="ignore"):
+            scores = 1 / (1 + np.exp(-logits))
     else:
         scores = np.exp(logits - logits.max(axis=1, keepdims=True))
         scores /= scores.sum(axis=1, keepdims=True)

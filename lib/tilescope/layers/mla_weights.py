@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.kernels.arrays import F32, Array, contiguous, is_float, numbers
+from tilescope.kernels.arrays import F32, Array, contiguous
 from tilescope.kernels.rows import cast, quantize_rows
-from tilescope.spec.errors import InputError, suggest
+from tilescope.layers.state_dict import check_weights, named_arrays
+from tilescope.spec.errors import InputError
 from tilescope.spec.formats import FORMATS
 from tilescope.spec.mla import MlaLayer
 
@@ -74,22 +75,10 @@ def mla_weights(layer: MlaLayer, named: Mapping[str, Any]) -> dict[str, Array]:
 
 
 def _checked(layer: MlaLayer, named: Mapping[str, Any]) -> dict[str, Array]:
-    if not isinstance(named, Mapping):
-        raise InputError(f"weights is a {type(named).__name__}; give a dict of arrays, such as a state_dict")
-    given = {str(name): numbers(name, array) for name, array in named.items()}
-    shapes = weight_shapes(layer)
+    given, shapes = named_arrays(named), weight_shapes(layer)
     coded = [
         name for name in int8_projections(layer) if given.get(f"{name}.weight", F32.type()).dtype == np.int8
     ]
     shapes |= {f"{name}.weight_scale": shapes[f"{name}.weight"][:1] for name in coded}
-    if unknown := given.keys() - shapes.keys():
-        raise InputError(f"this layer has no weight {min(unknown)!r}: {suggest(min(unknown), shapes)}")
-    for name, shape in shapes.items():
-        if name not in given or given[name].shape != shape:
-            found = f"has shape {given[name].shape}" if name in given else "is missing"
-            raise InputError(f"{name} {found}; this layer needs one of shape {shape}")
-        if not is_float(given[name]) and name.removesuffix(".weight") not in coded:
-            raise InputError(
-                f"{name} has dtype {given[name].dtype}; give floats, or int8 for an int8 projection"
-            )
+    check_weights(given, shapes, [f"{name}.weight" for name in coded])
     return given

@@ -85,7 +85,7 @@ def _matmul(problem: Matmul, threads: int) -> Schedule:
     else:
         column_tasks = ceil_div(2 * _TASKS_PER_THREAD * threads, row_tiles)
         tile_n = min(1024 if problem.transpose_w else 256, round_up(ceil_div(problem.n, column_tasks), 64))
-    # Long stretches of weights stream fastest. But a decoded tile must stay in L2, and a few float rows in L1.
+    # Long stretches of weights stream fastest, but a decoded tile must stay in L2, and a few rows in L1.
     is_cached = problem.activation_bits > 8 and tile_m > (_STREAMED_ROWS if is_plain else FEW_ROWS)
     tile_k = 1024 if is_cached else 16384 if tile_m <= _STREAMED_ROWS else 4096
     # An expert with one row tile has its weights read from end to end.

@@ -15,9 +15,10 @@ from tilescope.layers import experts
 from tilescope.layers.from_model import experts_fields
 from tilescope.layers.llama import weight_matmul
 from tilescope.layers.program import Program
+from tilescope.layers.state_dict import check_weights, named_arrays
 from tilescope.layers.step import Step
 from tilescope.run.steps import Tensors, run_step
-from tilescope.spec.errors import InputError, suggest
+from tilescope.spec.errors import InputError
 from tilescope.spec.experts import ExpertsLayer
 from tilescope.spec.formats import FORMATS
 from tilescope.spec.models import Model, load_model
@@ -123,9 +124,7 @@ def _add_experts(program: Program, layer: ExpertsLayer, x: str, tokens: int, row
 
 
 def _checked(layer: ExpertsLayer, named: Mapping[str, Any]) -> dict[str, Array]:
-    if not isinstance(named, Mapping):
-        raise InputError(f"weights is a {type(named).__name__}; give a dict of arrays, such as a state_dict")
-    given = {str(name): numbers(name, array) for name, array in named.items()}
+    given = named_arrays(named)
     count, hidden, shared = layer.experts, layer.hidden, layer.shared_inner
     shapes: dict[str, tuple[int, ...]] = {
         "gate.weight": (count, hidden),
@@ -139,10 +138,5 @@ def _checked(layer: ExpertsLayer, named: Mapping[str, Any]) -> dict[str, Array]:
     if shared:
         shapes |= {f"shared_experts.{name}_proj.weight": (shared, hidden) for name in ("gate", "up")}
         shapes["shared_experts.down_proj.weight"] = (hidden, shared)
-    if unknown := given.keys() - shapes.keys():
-        raise InputError(f"this layer has no weight {min(unknown)!r}: {suggest(min(unknown), shapes)}")
-    for name, shape in shapes.items():
-        if name not in given or given[name].shape != shape or not is_float(given[name]):
-            found = f"is {given[name].dtype} of shape {given[name].shape}" if name in given else "is missing"
-            raise InputError(f"{name} {found}; this layer needs floats of shape {shape}")
+    check_weights(given, shapes)
     return given

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescope.kernels.cache_calls import AttentionCall, WriteCall
+from tilescope.kernels.cache_calls import RepeatedAttention, RepeatedWrite
 from tilescope.kernels.matmul_call import PackedCall, PlainCall
 from tilescope.kernels.row_launch import RowCall, record_row_calls
 from tilescope.kernels.weights import PackedWeights
@@ -62,9 +62,9 @@ class Replay:
                 return multiply
         elif isinstance(step.problem, Attention):
             q = inputs["q"].reshape(-1, step.problem.heads, step.problem.head_dim)
-            if AttentionCall.serves(step.problem, q) and np.may_share_memory(q, inputs["q"]):
+            if RepeatedAttention.serves(step.problem, q) and np.may_share_memory(q, inputs["q"]):
                 return self._attend(
-                    step, AttentionCall(step.problem, q, inputs["cache"], result, step.schedule, threads)
+                    step, RepeatedAttention(step.problem, q, inputs["cache"], result, step.schedule, threads)
                 )
         elif "v" in inputs:
             return self._write(step, inputs)
@@ -72,7 +72,7 @@ class Replay:
             return again
         return lambda: self._run_afresh(step)
 
-    def _attend(self, step: Step, call: AttentionCall) -> Callable[[], None]:
+    def _attend(self, step: Step, call: RepeatedAttention) -> Callable[[], None]:
         names = [step.inputs[role].tensor for role in ("cache", "block_table", "kv_lens", "q_lens")]
 
         def attend() -> None:
@@ -85,7 +85,7 @@ class Replay:
         return attend
 
     def _write(self, step: Step, inputs: Tensors) -> Callable[[], None]:
-        call = WriteCall(inputs["cache"], inputs["x"], inputs["v"])
+        call = RepeatedWrite(inputs["cache"], inputs["x"], inputs["v"])
         cache, slots = step.inputs["cache"].tensor, step.inputs["slots"].tensor
 
         def write() -> None:
@@ -94,7 +94,7 @@ class Replay:
                 call.run(self.tensors[slots])
             else:
                 self._run_afresh(step)
-                call = WriteCall(self.tensors[cache], inputs["x"], inputs["v"])
+                call = RepeatedWrite(self.tensors[cache], inputs["x"], inputs["v"])
 
         return write
 
