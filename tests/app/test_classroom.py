@@ -22,18 +22,32 @@ from visitors import Visitor, moves
 
 PATHS = [f"{path}/" for path in PAGES.values()]
 SLOW = "v=1&heads=32&kv_heads=8&head_dim=128&kv_len=16384&q_len=8192"  # minutes in a worker
+HUGE_PLAN = "v=1&batch=8192&kv_len=100..16000&q_len=100&heads=64&kv_heads=8&tile_q=8&machine=ascend910b"
+# Python runs this first in the server and in each worker.
+NOTE_NETWORK = """
+import sys
+
+def note(event, arguments):
+    if event in ("socket.connect", "socket.sendto", "socket.getaddrinfo", "socket.gethostbyname"):
+        with open(__file__ + ".log", "a") as log:
+            print(event, arguments[0], file=log)
+
+sys.addaudithook(note)
+"""
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
+    """Whatever the tests do, the server looks up only the address that it listens on, and calls nobody."""
     home = tmp_path_factory.mktemp("server")
-    settings = {"TILESCOPE_STORE": str(home / "tuning.sqlite"), "HF_HUB_OFFLINE": "1"}
+    (home / "sitecustomize.py").write_text(NOTE_NETWORK)
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in settings.items():
-            patch.setenv(name, value)
+        patch.setenv("TILESCOPE_STORE", str(home / "tuning.sqlite"))
+        patch.setenv("PYTHONPATH", str(home), prepend=os.pathsep)
         patch.delenv("TILESCOPE_TOKEN", raising=False)
         with running_server([*TILESCOPE, "--host", "0.0.0.0", "--port", "0", "--no-browser"]) as found:
             yield found
+    assert (home / "sitecustomize.py.log").read_text() == "socket.getaddrinfo 0.0.0.0\n"
 
 
 @pytest.fixture
@@ -139,7 +153,7 @@ def server_files(tmp_path):
     (tmp_path / "config.json").write_text(
         '{"num_hidden_layers": 2, "hidden_size": 96, "num_attention_heads": 6}'
     )
-    (tmp_path / "chip.toml").write_text('base = "a100"')
+    (tmp_path / "chip.toml").write_text('version = 1\nbase = "a100"')
     (tmp_path / "trace.csv").write_text("arrival_s,input_tokens,output_tokens\n0,5,5\n")
     (tmp_path / "1_lesson.py").write_text("import marimo")
     (tmp_path / "control").write_text("read")
@@ -157,42 +171,48 @@ def test_no_link_opens_a_file_of_the_server(tab, server_files):
     named = {"machine": "chip.toml", "tensors": "tensors.npz", "model": "config.json"}
     links = {
         "/": named,
-        "/tune/": named | {"profile": "chip.toml"},
-        "/serve/": named | {"workload": "trace.csv", "classes": "chip.toml", "draft_model": "config.json"},
+        "/tune/": {"machine": "chip.toml", "profile": "chip.toml"},
+        "/serve/": {"machine": "chip.toml", "model": "config.json"}
+        | {"workload": "trace.csv", "classes": "chip.toml", "draft_model": "config.json"},
         "/learn/": {"page": "1_lesson.py"},
     }
     for path, fields in links.items():
         for field, name in fields.items():
             visitor = opened(tab, path, urlencode({"v": 1, field: server_files / name}))
             assert visitor.find("message") and "Tilescope failed" not in visitor.words(), (path, field)
+            if visitor.find("stop"):  # the page's opening work, which would only slow the next
+                tab.run(visitor.use("stop"))
     tab.run((visitor := tab()).open("/learn/", file=server_files / "1_lesson.py"))
     assert visitor.find("page_01_why_tile")
 
 
 def test_no_control_or_upload_opens_a_file_of_the_server(tab, server_files):
-    def name_files(visitor, keys):
-        for key in keys:
-            for file in (server_files, *server_files.iterdir()):
-                tab.run(visitor.use(key, str(file)))
-                if visitor.find("go"):
-                    tab.run(visitor.use("go"))
-                tab.run(visitor.finish())
-                assert "Tilescope failed" not in visitor.words()
+    def name_files(visitor, **files):
+        for key, name in files.items():
+            tab.run(visitor.use(key, str(server_files / name)))
+        tab.run(visitor.finish())
+        assert "Tilescope failed" not in visitor.words()
 
-    name_files(bench := opened(tab), ["hub", "link", "model", "machine", "example"])
-    name_files(opened(tab, "/tune/"), ["model", "machine", "profile", "sessions"])
-    serve = opened(tab, "/serve/", "v=1&requests=5")
-    name_files(serve, ["workload", "model", "machine", "classes"])
+    both = {"model": "config.json", "machine": "chip.toml"}
+    name_files(bench := opened(tab), **both, link="chip.toml", example="chip.toml", hub="config.json")
+    assert "not a Hub name" in bench.words()
+    name_files(opened(tab, "/tune/"), **both, profile="chip.toml", sessions="chip.toml")
+    name_files(serve := opened(tab, "/serve/", "v=1&requests=5"), **both, workload="trace.csv")
     tab.run(serve.use("driver", "model"))
-    name_files(serve, ["checkpoint"])
+    name_files(serve, checkpoint="", go="")
+    assert "Hub name" in serve.words()
+    tab.run(serve.use("driver", "trace"))
+    classes = f"version = 1\n[[class]]\nname = 'a'\nmodel = '{server_files / 'config.json'}'"
+    tab.run(serve.upload("classes_file", "classes.toml", classes.encode()))
+    assert "must be a preset here" in serve.words()
     for key, content in (
         ("open", f"version = 1\ntensors = '{server_files / 'tensors.npz'}'"),
         ("open", f"version = 1\nmachine = '{server_files / 'chip.toml'}'"),
         ("open", f"version = 1\n[machine]\nbase = '{server_files / 'chip.toml'}'"),
-        ("machine_file", f"base = '{server_files / 'chip.toml'}'"),
+        ("machine_file", f"version = 1\nbase = '{server_files / 'chip.toml'}'"),
     ):
         tab.run(bench.upload(key, str(server_files / "chip.toml"), content.encode()))
-        assert bench.find("message") and "Tilescope failed" not in bench.words()
+        assert re.search("names a file|base is|unknown key 'base'", bench.words())
 
 
 def test_a_visitor_cannot_enter_anothers_session(tab):
@@ -205,6 +225,16 @@ def test_a_visitor_cannot_enter_anothers_session(tab):
     assert "private-model" not in str(other.blocks()) and not other.panels.keys() & owner.panels.keys()
     tab.run(owner.use("tile_kv", "48"))
     assert owner.find("tile_kv")["value"] == "48" != other.find("tile_kv")["value"]
+
+
+def test_answers_outlast_a_reload_and_are_a_browsers_own(tab):
+    first = opened(tab, "/learn/", "page=1")
+    tab.run(first.use("exercise1.shape", "64 × 64"))
+    (again := tab()).cookie = first.cookie
+    tab.run(again.open("/learn/"))
+    assert "✓ Solved" in again.words() and "✓ Solved" not in opened(tab, "/learn/").words()
+    tab.run(again.use("clear_answers"))
+    assert "✓ Solved" not in again.words()
 
 
 def test_a_small_class(tab):
@@ -243,3 +273,19 @@ def test_long_runs_and_a_killed_worker_harm_nobody_else(served, tab):
     tab.run(quick.use("measure_again"))
     tab.run(quick.finish())
     assert quick.find("result")["state"] == "correct" and not quick.find("message")
+
+
+def test_a_huge_plan_holds_up_nobody_else(tab):
+    """Plans are made in the server's own process, and this one takes seconds."""
+
+    async def beside_it():
+        opening = asyncio.create_task((heavy := tab()).open("/", HUGE_PLAN))
+        while "Opening" not in heavy.words():
+            await asyncio.sleep(0.01)
+        for _ in range(3):
+            await learner.use(*moves(learner)[0])
+        assert not opening.done()
+        opening.cancel()
+
+    learner = opened(tab, "/learn/")
+    tab.run(beside_it())
