@@ -1,6 +1,7 @@
 import csv
 import itertools
 import json
+import re
 import runpy
 
 import pytest
@@ -153,4 +154,8 @@ def test_a_teacher_edits_a_copy_and_exports_it(tmp_path, capsys):
     assert main(["lessons", "edit", str(copy.parent), "--no-open"]) == 0
     assert main(["lessons", "export", str(copy), "-o", str(page)]) == 0
     assert "Mine &lt;/script&gt;" in page.read_text() and page.read_text().count("</script>") == 2
+    copy.write_text(copy.read_text().replace("places, wanted = addresses", "places, wanted = adresses"))
+    load_lesson.cache_clear()
+    assert main(["lessons", "export", str(copy), "-o", str(page)]) == 2
+    assert re.search(r"05_layouts.py, line \d+: NameError: name 'adresses'", capsys.readouterr().err)
     assert main(["lessons", "export", "99"]) == 2 and "no lesson '99'" in capsys.readouterr().err

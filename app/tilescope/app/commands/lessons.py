@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from traceback import extract_tb
 from typing import Annotated
 
 from cyclopts import App, Parameter
@@ -20,6 +21,7 @@ def listed() -> None:
     """List the lessons."""
     for number, name in enumerate(lesson_files(), 1):
         print(f"{number:2}  {title_of(name)}")
+    print("To take them, run tilescope and choose Learn. tilescope lessons --help shows what else to do.")
 
 
 @lessons.command
@@ -67,7 +69,13 @@ def export(lesson: str, /, *, output: Annotated[Path | None, Parameter(alias="-o
             f"there is no lesson {lesson!r}; give a number from 1 to {len(files)}, or a copy's file"
         )
     output = output or Path(f"{path.stem}.html")
-    save_text(output, offline_page(load_lesson(path)))
+    try:
+        page = offline_page(load_lesson(path))
+    except Exception as error:
+        if path in files.values() or isinstance(error, InputError):
+            raise
+        raise InputError(_failure_in(path, error)) from None
+    save_text(output, page)
     print(f"Wrote {output}")
 
 
@@ -83,3 +91,10 @@ def answer(code: str, /) -> None:
     from tilescope.app.learn.homework import hidden_fault
 
     print(hidden_fault(code).title)
+
+
+def _failure_in(copy: Path, error: Exception) -> str:
+    """A SyntaxError names its own line."""
+    frames = [each for each in extract_tb(error.__traceback__) if Path(each.filename).name == copy.name]
+    place = f"{copy}, line {frames[-1].lineno}" if frames else copy
+    return f"{place}: {type(error).__name__}: {error}"
