@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,7 @@ BATCH_LIMITS = (16, 64, 256)
 _LEAST_LOAD, _MOST_LOAD = 1e-4, 1e6
 _PRECISION = 1.02  # of the load that is found
 _TIE = _PRECISION**1.5  # loads closer than this are not told apart
+_NOISE = 1.1  # in the highest load, from which requests share a replica
 _MOST_BACKLOG = 0.03  # a server keeps up if its queue drains within this share of the arrivals' span
 _LONGER = 10  # the best setting is replayed on this many times the requests
 _MORE_REPLICAS = (1, 1.1, 1.3, 2)  # and, while it misses the target there, with these times the replicas
@@ -71,6 +73,11 @@ class Swept:
         return sorted(best.values(), key=lambda point: point.attention_error)
 
 
+class _Guess(NamedTuple):
+    load: float
+    stride: float  # the factor of a search's first step from there
+
+
 def sweep_serving(
     trace: Trace,
     scenario: Scenario,
@@ -91,18 +98,18 @@ def sweep_serving(
     def staged(stage: str) -> Progress:
         return lambda *_: progress(stage, len(points) / work)
 
-    def search(page_size: int, cache_dtype: FormatName, max_seqs: int, near: SweepPoint | None) -> None:
+    def search(page_size: int, cache_dtype: FormatName, max_seqs: int, guess: _Guess) -> None:
         changed = _with_cache(scenario, page_size, cache_dtype).change(max_seqs=max_seqs, replicas=1)
         stage = staged(f"Pages of {page_size}, {cache_dtype}, {max_seqs} sequences")
-        points.append(_highest_load(stretch, changed, target, near, stage))
+        points.append(_highest_load(stretch, changed, target, guess, stage))
 
     other_sizes = sorted(page_sizes)
     middle_size = other_sizes.pop(len(page_sizes) // 2)  # small pages are slow to replay
     for max_seqs, cache_dtype in product(batch_limits, cache_dtypes):
-        search(middle_size, cache_dtype, max_seqs, points[-1] if points else None)
+        search(middle_size, cache_dtype, max_seqs, _guess(points, cache_dtype, max_seqs, scenario))
     for near in {point.cache_dtype: point for point in reversed(_ranked(points, target))}.values():
         for page_size in other_sizes:
-            search(page_size, near.cache_dtype, near.max_seqs, near)
+            search(page_size, near.cache_dtype, near.max_seqs, _Guess(near.load, _PRECISION))
     points, best = _ranked(points, target), None
     if _qualifies(points[0], target):
         best = _as_it_would_run(longer, scenario, target, points[0], staged("Replaying the best"))
@@ -130,10 +137,24 @@ def _with_cache(scenario: Scenario, page_size: int, cache_dtype: FormatName) -> 
     return changed.change(pages=min(max(1, pages), MAX_PAGES))
 
 
+def _guess(earlier: list[SweepPoint], cache_dtype: FormatName, max_seqs: int, scenario: Scenario) -> _Guess:
+    """A format gains about as much over the last one as it did with the last batch limit."""
+    if not earlier:
+        return _Guess(scenario.serving.load, _PRECISION**32)
+    last = earlier[-1]
+    before = next((point for point in reversed(earlier) if point.cache_dtype == cache_dtype), None)
+    if before and last.max_seqs != max_seqs:
+        return _Guess(before.load, _PRECISION**2)
+    if before:
+        return _Guess(last.load * before.load / earlier[earlier.index(before) - 1].load, _PRECISION)
+    same_size = FORMATS[last.cache_dtype].bits == FORMATS[cache_dtype].bits
+    return _Guess(last.load, _PRECISION if same_size else _PRECISION**4)
+
+
 def _highest_load(
-    trace: Trace, scenario: Scenario, target: Target, near: SweepPoint | None, progress: Progress
+    trace: Trace, scenario: Scenario, target: Target, guess: _Guess, progress: Progress
 ) -> SweepPoint:
-    """Strides from a like setting's load until the target is crossed, and then bisects.
+    """Strides from the guess until the target is crossed, and then bisects.
 
     Below the scenario's own load, the replica gets a share of the requests at their own times. Slowing the
     trace down would leave it all of those that arrive together. If no load meets the target, this gives the
@@ -141,27 +162,29 @@ def _highest_load(
     """
     own_load = scenario.serving.load
     least = min(max(_LEAST_LOAD, 2 * trace.seconds / MAX_SECONDS), own_load)
-    load, stride = near.load if near else own_load, _PRECISION**32
-    if near and near.max_seqs == scenario.serving.max_seqs:
-        same_size = FORMATS[near.cache_dtype].bits == FORMATS[scenario.serving.cache_dtype].bits
-        stride = _PRECISION if same_size else _PRECISION**4
-    met = missed = None
-    while True:
-        replicas = math.ceil(own_load / load)
+
+    def at(load: float) -> SweepPoint:
+        replicas = math.ceil(own_load / load * (1 - 1e-12))  # own_load / 3 needs three, whatever the rounding
         changed = scenario.change(load=min(load * replicas, _MOST_LOAD))
         point = _replayed(trace.dealt(replicas), changed, target, progress)
-        point = replace(point, load=load, replicas=replicas, devices=replicas * point.devices)
+        return replace(point, load=load, replicas=replicas, devices=replicas * point.devices)
+
+    load, stride = min(max(guess.load, least), _MOST_LOAD), guess.stride
+    met = missed = None
+    while not (met and missed and missed.load / met.load < _TIE):
+        point = at(load)
         met, missed = (point, missed) if point.meets else (met, point)
         if met and missed:
-            if missed.load / met.load < _TIE:
-                break
             load = math.sqrt(met.load * missed.load)
             continue
         further = min(load * stride, _MOST_LOAD) if met else max(load / stride, least)
         if further == load:
-            break
+            return point
         load, stride = further, stride**2
-    return met or point
+    # Each count of replicas is dealt other requests, so one fewer may still meet the target.
+    if met.replicas > 1 and (load := own_load / (met.replicas - 1)) < _NOISE * met.load:
+        return fewer if (fewer := at(load)).meets else met
+    return met
 
 
 def _as_it_would_run(

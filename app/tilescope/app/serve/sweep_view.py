@@ -31,7 +31,7 @@ def swept_cards(prices: Prices, adopt: Callable[[SweepPoint], None], swept: Swep
         return table(key, advice.HEADINGS, rows, align=_ALIGN, chosen=chosen, on=lambda at: adopt(points[at]))
 
     lines = [[label, cell(micro(words), wrap=True)] for label, words in advice.advice(swept, prices)]
-    use = swept.best and button("adopt", "Use these settings", partial(adopt, swept.best))
+    use = button("adopt", "Use these settings", partial(adopt, swept.best)) if swept.best else None
     formats, caption = swept.best_of_each_format(), f"{advice.ROWS_CAPTION} Click a row to use it."
     return [
         card("The recommendation", "", table("advice", [], lines, align="ll"), tools=[use]),
