@@ -315,6 +315,7 @@ def test_each_setting_of_the_experts_has_a_slider_and_a_table(visit):
         compared = page.find("experts_sweep_points")
         assert page.find(field)["stops"] and len(compared["rows"]) >= 5
         assert compared["rows"][compared["chosen"]][-4]["text"] == page.find("padding")["value"]
+    assert page.words("shared_tiles").endswith("gate_up, down.")
     kept, dropped = ([int(row[column]) for row in compared["rows"]] for column in (3, 4))
     assert {*map(sum, zip(kept, dropped, strict=True))} == {64 * 2} and dropped[0] > dropped[-1] == 0
     page.use("experts_sweep_points", 0, wait=False)

@@ -49,7 +49,7 @@ COMMANDS = [
     "tune --m {64} --n 4096 --k 4096 --dtype bf16 --machine h100",
     "sessions",
     "predict timings{500}.csv --machine h100",
-    "calibrate timings{500}.csv --machine h100 -o fitted.toml",
+    "calibrate timings{50}.csv --machine h100 -o fitted.toml",
     "diagnose --heads {4} --kv-heads 2 --head-dim 64 -o written.npz",
     "diagnose probes{4}.npz outputs{4}.npz",
     "replay chat --requests {500}",
@@ -133,16 +133,21 @@ class Row(NamedTuple):
     note: str = ""
 
 
-def write_inputs(factor):
-    """A table of timings that the simulator is a fifth off for, and a faulty kernel's outputs."""
+def write_timings(count):
+    """Of a made-up chip, which is near an H100."""
     rng, lines = np.random.default_rng(0), ["op,m,n,k,dtype,measured_us"]
-    for m, n, k in (2 ** rng.uniform((0, 8, 8), 13, (500 * factor, 3))).astype(int).tolist():
+    for m, n, k in (2 ** rng.uniform((0, 8, 8), 13, (count, 3))).astype(int).tolist():
         lines.append(f"matmul,{m},{n},{k},bf16,{4 + m * n * k / 3e8 + n * k / 1.2e6:.2f}")
-    Path(f"timings{500 * factor}.csv").write_text("\n".join(lines))
-    ts.write_probes(probes := f"probes{4 * factor}.npz", heads=4 * factor, kv_heads=2, head_dim=64)
+    Path(f"timings{count}.csv").write_text("\n".join(lines))
+
+
+@np.errstate(all="ignore")
+def write_outputs(heads):
+    """Of a kernel with a fault."""
+    ts.write_probes(probes := f"probes{heads}.npz", heads=heads, kv_heads=2, head_dim=64)
     kernel = flash("floor")
     outputs = {f"{name}.out": kernel(**probe) for name, probe in ts.read_probes(probes).items()}
-    np.savez(f"outputs{4 * factor}.npz", **outputs)
+    np.savez(f"outputs{heads}.npz", **outputs)
 
 
 def time_program(name, size, arguments):
@@ -153,7 +158,8 @@ def time_program(name, size, arguments):
     taken = (time.perf_counter() - start) * 1e3
     if os.waitstatus_to_exitcode(status) != ("outputs" in name):  # a diagnosis of a fault ends with 1
         raise SystemExit(f"{name} failed: {errors}")
-    return Row(name, size, taken, f"{usage.ru_maxrss * PEAK_UNIT / 1e9:.2f} GB")
+    peak, cpu = usage.ru_maxrss * PEAK_UNIT / 1e9, usage.ru_utime + usage.ru_stime
+    return Row(name, size, taken, f"{peak:.2f} GB, {cpu:.1f} s of CPU")
 
 
 def time_commands(wanted, real):
@@ -168,8 +174,9 @@ def time_commands(wanted, real):
         label = "tilescope " + template + " (real model)" * (template in REAL_COMMANDS)
         for size, factor in (SIZES if "{" in template else {"": 1}).items() if wanted(label) else ():
             words = re.sub(r"{(\d+)}", lambda number: str(factor * int(number[1])), template)
-            if re.search("timings|outputs", words) and not Path(f"outputs{4 * factor}.npz").exists():
-                write_inputs(factor)
+            for kind, number in re.findall(r"(timings|outputs)(\d+)", words):
+                {"timings": write_timings, "outputs": write_outputs}[kind](int(number))
+            print(f"Timing tilescope {words}…", file=sys.stderr, flush=True)
             yield time_program(label, size, [*TILESCOPE, *words.split()])
 
 

@@ -23,7 +23,7 @@ export function watch(el, redraw) {
   const classes = new MutationObserver(redraw);
   const scheme = matchMedia("(prefers-color-scheme: dark)");
   sizes.observe(el);
-  classes.observe(document.body, { attributeFilter: ["class", "data-jp-theme-name"] }); // marimo's, and Jupyter's
+  classes.observe(document.body, { attributeFilter: ["class", "style"] }); // marimo's, and Jupyter's
   scheme.addEventListener("change", redraw);
   return () => {
     sizes.disconnect();

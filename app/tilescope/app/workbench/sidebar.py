@@ -14,6 +14,7 @@ from tilescope.run.tensor_files import MAX_TENSOR_BYTES
 from tilescope.spec.devices import ShardedLayer
 from tilescope.spec.experiment import OP_TITLES, Experiment, fields_for
 from tilescope.spec.experts import ExpertsLayer
+from tilescope.spec.layers import operation_of
 from tilescope.spec.machine import Machine
 from tilescope.spec.machine_files import MAX_MACHINE_BYTES, machine_names
 from tilescope.spec.models.sources import MAX_CONFIG_BYTES
@@ -70,6 +71,7 @@ class Sidebar:
                 "Machine and tiles",
                 self._machine(),
                 picker,
+                self._sharing_note(),
                 *self._take(_TILES),
                 self._kernel_note(),
                 reset if tiles_set else None,
@@ -89,6 +91,13 @@ class Sidebar:
         switch = choice("op", "Operation", OP_TITLES, self._op, self._editor.switch_op)
         sizes = [name for name in _WORKLOAD if (name, self._op) != ("batch", "matmul")]
         return [switch, *self._model(), *self._take(sizes)]
+
+    def _sharing_note(self) -> Block | None:
+        """A layer's main operations all take the experiment's own schedule."""
+        mains = dict.fromkeys(operation_of(name) for name, part in self._scene.parts.items() if part.is_main)
+        if not self._part.is_main or len(mains) < 2:
+            return None
+        return text(f"A tile that you set here holds for {', '.join(mains)}.", "muted", "shared_tiles")
 
     def _kernel_note(self) -> Block | None:
         """Says why the simulated time jumps when the first tile is set."""
