@@ -33,6 +33,12 @@ def test_the_recommended_replicas_carry_the_trace():
     assert not meets(busy, max_seqs=64, replicas=best.replicas // 2)
 
 
+def test_a_short_trace_does_not_hide_a_growing_queue():
+    short = ts.make_trace("chat", LLAMA, ts.Workload(requests=60, rate=50, prefix_tokens=0))
+    swept = ts.sweep_serving(short, LLAMA, ts.Target(tpot_ms=20, sweep_requests=60), [16], ["bf16"], [256])
+    assert (swept.points[0].replicas, swept.best.replicas, swept.best.meets) == (1, 2, True)
+
+
 def test_requests_that_arrive_together_are_shared_among_replicas():
     """Logs often round their times, and no slower playing parts such requests."""
     bunched = replace(CHAT, arrivals=CHAT.arrivals // 1 * 60)

@@ -91,7 +91,7 @@ def sweep_serving(
     if not (page_sizes and cache_dtypes and batch_limits):
         raise InputError("give at least one each of page_sizes, cache_dtypes and batch_limits")
     target = target or Target()
-    stretch, longer = (_stretch(trace, times * target.sweep_requests, target) for times in (1, _LONGER))
+    stretch, longer = (_stretch(trace, times * target.sweep_requests) for times in (1, _LONGER))
     work = len(cache_dtypes) * (len(batch_limits) + len(page_sizes) - 1) + _LONGER / 3  # in searches
     points: list[SweepPoint] = []
 
@@ -117,7 +117,7 @@ def sweep_serving(
     return Swept(target, peak_rate, best, len(longer), points)
 
 
-def _stretch(trace: Trace, requests: int, target: Target) -> Trace:
+def _stretch(trace: Trace, requests: int) -> Trace:
     """The busiest requests in a row. A short trace is repeated, since it would forgive a growing queue."""
     stretch = trace.busiest(requests)
     if not stretch.seconds:
@@ -125,7 +125,7 @@ def _stretch(trace: Trace, requests: int, target: Target) -> Trace:
             f"{len(stretch):,} requests of {trace.name} arrive at one moment, so they have no rate for a "
             "sweep to vary; give exact arrival times, or raise sweep_requests"
         )
-    return stretch.repeated(target.sweep_requests)
+    return stretch.repeated(requests)
 
 
 def _with_cache(scenario: Scenario, page_size: int, cache_dtype: FormatName) -> Scenario:

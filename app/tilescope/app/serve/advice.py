@@ -39,12 +39,13 @@ def advice(swept: Swept, prices: Prices) -> list[tuple[str, str]]:
         f"{bytes_text(best.peak_cache_bytes)} of a {bytes_text(best.cache_bytes)} cache."
     )
     latency = (
-        f"{_latencies(target, best.ttft_ms, best.tpot_ms)}, simulated on the busiest {swept.best_requests:,}."
+        f"{_latencies(target, best.ttft_ms, best.tpot_ms)}, simulated over {swept.best_requests:,} of them."
         + " That misses the target, even with twice the replicas; raise sweep_requests." * (not best.meets)
     )
     traffic = (
         f"The busiest {target.sweep_requests:,} requests come at {_rate(swept.peak_requests_per_s)} a "
-        f"second. One replica meets the target up to {_rate(swept.points[0].requests_per_s)}."
+        f"second. One replica meets the target up to {_rate(swept.points[0].requests_per_s)}"
+        + (" there, but less over a longer time." if best.replicas > swept.points[0].replicas else ".")
     )
     return [
         (

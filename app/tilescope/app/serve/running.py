@@ -128,7 +128,7 @@ class Running:
             text(sentence(job.error) if job and failed else words, "bad" if failed or missing else "", "why"),
             button("go", label, self._start, style="primary"),
         )
-        stats = box("stats", stat("Checkpoint", self._name.rpartition("/")[2], "measured on this CPU"))
+        stats = box("stats", stat("Checkpoint", self._name.rpartition("/")[2], "runs on this CPU"))
         if self._tabs()[0] == "text":
             stats = views.figures(frame)
         return [

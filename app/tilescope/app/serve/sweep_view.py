@@ -18,10 +18,8 @@ def target_card(desk: ReplayDesk, start: Callable[[], None]) -> Block:
         "Page sizes, cache formats and batch limits are replayed where the trace is busiest, to find what "
         "meets this target on the fewest devices."
     )
-    controls = box(
-        "line", *desk.controls(*Target.model_fields), button("sweep", "Sweep", start, style="primary")
-    )
-    return card("The target", caption, controls)
+    controls = box("line", *desk.controls(*Target.model_fields))
+    return card("The target", caption, controls, tools=[button("sweep", "Sweep", start, style="primary")])
 
 
 def swept_cards(prices: Prices, adopt: Callable[[SweepPoint], None], swept: Swept) -> list[Block | None]:
