@@ -131,6 +131,11 @@ class Visitor:
     def find(self, key):
         return next((block for block in self.blocks() if block["key"] == key), None)
 
+    @property
+    def cursor(self):
+        """What a browser would send on reconnecting, had it seen only the start."""
+        return next(json.loads(text)["id"] for text in self.received if text.startswith('{"event":"ready"'))
+
     def words(self):
         return " ".join(block.get("text", "") for block in self.blocks())
 

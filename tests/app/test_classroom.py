@@ -221,7 +221,8 @@ def test_a_visitor_cannot_enter_anothers_session(tab):
     tab.run(owner.upload("config", "private-model.json", config))
     assert "private-model" in str(owner.blocks())
     other.session = owner.session
-    tab.run(other.open("/"))
+    tab.run(other.open("/", cursor=owner.cursor))
+    assert '"event":"reset"' in str(other.received)  # as when a laptop wakes, and its session has expired
     assert "private-model" not in str(other.blocks()) and not other.panels.keys() & owner.panels.keys()
     tab.run(owner.use("tile_kv", "48"))
     assert owner.find("tile_kv")["value"] == "48" != other.find("tile_kv")["value"]

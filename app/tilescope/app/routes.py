@@ -14,15 +14,13 @@ from typing import Any
 from urllib.parse import urlencode
 
 import marimo
-from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders, QueryParams
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import Message, Receive, Scope, Send
 
-from tilescope.app.assets import FOR_EVER, PLOTLY_ASSET, Asset, asset_paths, load_asset
+from tilescope.app.assets import PLOTLY_ASSET, Asset
 from tilescope.app.guard import VISITOR
 from tilescope.app.page import head_html
 from tilescope.app.panel import WIDGET_SCRIPT
@@ -30,13 +28,13 @@ from tilescope.app.visitors import BROWSER_COOKIE, VISITOR_HEADER
 
 MAX_OPEN_TABS = 250  # of each page
 _SESSION_SECONDS = 30  # that a closed tab's session is kept, in case it reconnects
+_SOCKET_FIELDS = ("query_params", "cursor")  # the page's link; and, on reconnecting, the last message seen
 _MARIMO_SETTINGS = {"display": {"theme": "system"}, "server": {"transport": "websocket"}}
 # Fonts, pictures and icons of marimo's own frame, which ours covers; and a worker for its public folder.
 _UNUSED = (
     r'<link rel="(preload|manifest|apple-touch-icon)"[^>]*>|<meta property="og:image"[^>]*>'
     r"|<script>\s*if \('serviceWorker' in navigator\).*?</script>"
 )
-_loaded: set[str] = set()
 
 
 def _remember_marimos_fields() -> None:
@@ -52,16 +50,6 @@ def _remember_marimos_fields() -> None:
 
 with suppress(ImportError, AttributeError):  # another release of marimo is at worst as slow as it was
     _remember_marimos_fields()
-
-
-async def serve_asset(request: Request) -> Response:
-    name = request.path_params["name"]
-    if name not in asset_paths():
-        raise HTTPException(404)
-    if name not in _loaded:  # compressing plotly takes a fifth of a second, in which others go on
-        await run_in_threadpool(load_asset, name)
-        _loaded.add(name)
-    return load_asset(name).response(request, FOR_EVER)
 
 
 class Notebook:
@@ -94,8 +82,8 @@ class Notebook:
         named = headers.get("marimo-session-id") if scope["type"] == "http" else query.get("session_id")
         session = f"{scope[VISITOR]}{named}"
         headers["marimo-session-id"], headers[VISITOR_HEADER] = session, scope[VISITOR]
-        kept = {"session_id": session, "query_params": query.get("query_params", "")}
-        scope["query_string"] = urlencode(kept).encode()
+        kept = {name: query[name] for name in _SOCKET_FIELDS if name in query}
+        scope["query_string"] = urlencode(kept | {"session_id": session}).encode()
         is_full = len(self._sessions.sessions) >= MAX_OPEN_TABS and session not in self._sessions.sessions
         if scope["type"] == "websocket" and (is_full or not named):
             await send({"type": "websocket.close", "code": 1013})

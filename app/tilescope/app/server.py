@@ -14,11 +14,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from tilescope.app.access import Access, listen
+from tilescope.app.assets import prepare_assets, serve_asset
 from tilescope.app.guard import Guard
 from tilescope.app.learn.school import prepare_course
 from tilescope.app.memory import watch_workers
 from tilescope.app.page import PAGES
-from tilescope.app.routes import Notebook, serve_asset
+from tilescope.app.routes import Notebook
 from tilescope.app.shipped import shipped
 from tilescope.app.turns import share_interpreter
 from tilescope.app.workers import shared_workers
@@ -69,7 +70,8 @@ def run_server(app: ASGIApp, listener: socket.socket) -> None:
 
 
 def prepare_for_class() -> None:
-    """A class arrives all at once, so this computes the course and starts every worker beforehand."""
+    """A class arrives all at once, so its files, the course and every worker are made ready first."""
+    prepare_assets()
     prepare_course()
     shared_workers().warm_up(lambda worker: worker.submit(execute, Experiment()))
     threading.Thread(target=watch_workers, daemon=True).start()
