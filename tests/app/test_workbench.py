@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from pages import Visit
-from tilescope.app.jobs import shared_workers
 from tilescope.app.workbench.examples import EXAMPLES, example
+from tilescope.app.workers import shared_workers
 from tilescope.sim import cpu, machines
 from tilescope.spec.experiment import fields_for
 from tilescope.spec.experiment_files import from_link, from_toml

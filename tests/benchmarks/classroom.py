@@ -102,7 +102,7 @@ def main():
     parser.add_argument("--lesson", default="10", help="a number, homework, an exhibit's name, or workbench")
     parser.add_argument("--seconds", type=int, default=300, help="for which each visitor moves controls")
     parser.add_argument("--visitors", type=int, default=60)
-    parser.add_argument("--no-token", action="store_true", help="a plain server, which prepares nothing")
+    parser.add_argument("--no-token", action="store_true", help="a plain server, which expects no class")
     options = parser.parse_args()
     page, query = page_of(options.lesson), "" if options.no_token else f"?token={TOKEN}"
     command = [*TILESCOPE, "--port", "0", "--no-browser", *([] if options.no_token else ["--token", TOKEN])]

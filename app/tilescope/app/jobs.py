@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from tilescope.app.workers import Job, shared_workers
 
-__all__ = ["QUICK_US", "Job", "Jobs", "shared_workers"]
+__all__ = ["QUICK_US", "Job", "Jobs"]
 
 _Value = TypeVar("_Value")
 QUICK_US = 10_000  # on a kernel this quick, a view starts further runs without being asked

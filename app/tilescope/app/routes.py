@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -42,8 +43,7 @@ def _remember_marimos_fields() -> None:
 
     That would be most of the server's work for a page load.
     """
-    from marimo._config import schema_utils
-
+    schema_utils: Any = import_module("marimo._config.schema_utils")
     of_class = cache(schema_utils.fields)
     schema_utils.fields = lambda thing: of_class(thing if isinstance(thing, type) else type(thing))
 
@@ -55,7 +55,7 @@ with suppress(ImportError, AttributeError):  # another release of marimo is at w
 class Notebook:
     """One page: a notebook that marimo runs once for each tab. As an ASGI app, it is the way to marimo."""
 
-    def __init__(self, path: str, file: Path, on_request: Callable[[], None]) -> None:
+    def __init__(self, path: str, file: Path, on_request: Callable[[QueryParams], None] | None) -> None:
         """`on_request` is called when a browser asks for the page, a second or so before it runs."""
         self._path, self._file, self._on_request = path, file, on_request
         builder = marimo.create_asgi_app(quiet=True, session_ttl=_SESSION_SECONDS, html_head=head_html())
@@ -101,7 +101,8 @@ class Notebook:
         return self._widget.response(request, "no-cache")
 
     async def _serve_document(self, request: Request) -> Response:
-        self._on_request()
+        if self._on_request:
+            self._on_request(request.query_params)
         self._document = self._document or Asset.of("page.html", await self._render(request))
         response = self._document.response(request, "no-cache")
         if not request.scope[VISITOR] and BROWSER_COOKIE not in request.cookies:

@@ -5,15 +5,14 @@ import socket
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import cache
-from pathlib import Path
 
 import uvicorn
 from starlette.applications import Starlette
+from starlette.datastructures import QueryParams
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from tilescope.app.access import Access, listen
+from tilescope.app.access import Access
 from tilescope.app.assets import prepare_assets, serve_asset
 from tilescope.app.guard import Guard
 from tilescope.app.learn.school import prepare_course
@@ -26,18 +25,16 @@ from tilescope.app.workers import shared_workers
 from tilescope.run.execution import execute
 from tilescope.spec.experiment import Experiment
 
-__all__ = ["build_app", "listen", "run_server", "shipped"]
-
-MAX_SOCKET_MESSAGE_BYTES = 1 << 16  # a page sends none: its events are requests
+_MAX_SOCKET_MESSAGE_BYTES = 1 << 16  # a page sends none: its events are requests
 _KEEP_ALIVE_SECONDS = 75  # longer than a learner's pause between two moves, and than a proxy's own limit
 
 
-def build_app(pages: dict[str, Path] | None = None, access: Access | None = None) -> ASGIApp:
-    """`pages` has the notebook at each path, and is by default the app's own."""
-    pages = pages or {path: shipped("notebooks") / f"{title.lower()}.py" for title, path in PAGES.items()}
+def build_app(access: Access) -> ASGIApp:
     notebooks = [
-        Notebook(path, file, _prepare_course_soon if path == PAGES["Learn"] else lambda: None)
-        for path, file in pages.items()
+        Notebook(
+            path, shipped("notebooks") / f"{title.lower()}.py", _prepare_gently if title == "Learn" else None
+        )
+        for title, path in PAGES.items()
     ]
 
     @asynccontextmanager
@@ -47,7 +44,7 @@ def build_app(pages: dict[str, Path] | None = None, access: Access | None = None
             await notebook.close()
 
     routes = [Route("/assets/{name}", serve_asset), *(route for each in notebooks for route in each.routes())]
-    return Guard(Starlette(routes=routes, lifespan=lifespan), access or Access())
+    return Guard(Starlette(routes=routes, lifespan=lifespan), access)
 
 
 def run_server(app: ASGIApp, listener: socket.socket) -> None:
@@ -61,7 +58,7 @@ def run_server(app: ASGIApp, listener: socket.socket) -> None:
         proxy_headers=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=1,
-        ws_max_size=MAX_SOCKET_MESSAGE_BYTES,
+        ws_max_size=_MAX_SOCKET_MESSAGE_BYTES,
     )
     try:
         uvicorn.Server(config).run([listener])
@@ -77,6 +74,6 @@ def prepare_for_class() -> None:
     threading.Thread(target=watch_workers, daemon=True).start()
 
 
-@cache
-def _prepare_course_soon() -> None:
-    threading.Thread(target=prepare_course, daemon=True).start()
+def _prepare_gently(query: QueryParams) -> None:
+    """For a server that expected no class. It takes a fifth of the time, and leaves the rest to visitors."""
+    threading.Thread(target=prepare_course, args=[query.get("page", ""), 4], daemon=True).start()

@@ -36,7 +36,8 @@ def serve(
     with listen(port, host) as listener:
         bound, port = listener.getsockname()[:2]
         access = Access.choose(host, bound, token, public_url)
-        print("Starting. The first time, this measures the CPU for a few seconds.", flush=True)
+        work = "This prepares the course" if access.token else "The first time, this measures the CPU"
+        print(f"Starting. {work} for a few seconds.", flush=True)
 
         from tilescope.app import server
         from tilescope.app.workbench.bench import warm_up
@@ -44,7 +45,7 @@ def serve(
         if access.token:
             server.prepare_for_class()
         warm_up()
-        app = server.build_app(access=access)
+        app = server.build_app(access)
 
         own, *others = addresses(host, bound, port)
         query = f"?token={access.token}" if access.token else ""

@@ -1,8 +1,10 @@
 """Puts Learn together. All its parts are on one page, since a page is slow to load."""
 
 import threading
+import time
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import partial
+from itertools import product
 from urllib.parse import parse_qsl, urlencode
 
 from tilescope.app.blocks import Block, box, button, cell, group, table
@@ -19,7 +21,7 @@ from tilescope.app.visitors import current_browser
 from tilescope.spec.errors import InputError, suggest
 
 _TOOLS = {"homework": "Homework: find a hidden fault", "diagnose": "Diagnose my kernel"}
-_loading = threading.Lock()
+_loading, _preparing = threading.Lock(), threading.Lock()
 
 
 class School(LivePage):
@@ -115,12 +117,17 @@ def _sections_of(page: str) -> list[Section]:
         return sections(load_lesson(lesson_files()[page]))
 
 
-@cache
-def prepare_course() -> None:
-    """Draws every setting of every lesson and exhibit, once for all visitors. What opens first goes first."""
-    parts = [section for page in (*lesson_files(), *exhibits()) for section in _sections_of(page)]
-    for section in parts:
-        section.draw(section.first)
-    for section in parts:
-        for labels in section.settings():
-            section.draw(labels)
+def prepare_course(first: str = "", rest: float = 0.0) -> None:
+    """Draws every setting of every lesson and exhibit, once for all visitors. Later calls return at once.
+
+    The page `first` is made ready before the others. It rests `rest` times as long as it works.
+    """
+    if not _preparing.acquire(blocking=False):
+        return
+    pages = sorted([*lesson_files(), *exhibits()], key=lambda page: page != first)
+    for every_setting, page in product((False, True), pages):
+        started = time.thread_time()
+        for section in _sections_of(page):
+            for labels in section.settings() if every_setting else [section.first]:
+                section.draw(labels)
+        time.sleep(rest * (time.thread_time() - started))

@@ -4,7 +4,6 @@ from functools import partial
 
 from tilescope.app.blocks import Block, box, button, choice, text, upload
 from tilescope.app.handover import open_address, tune_link
-from tilescope.app.jobs import Job, shared_workers
 from tilescope.app.live import LivePage
 from tilescope.app.measuring import await_cpu
 from tilescope.app.scene import Desk, Scene
@@ -14,6 +13,7 @@ from tilescope.app.views.summary import summary
 from tilescope.app.workbench.editor import Editor
 from tilescope.app.workbench.examples import EXAMPLES, example
 from tilescope.app.workbench.sidebar import Sidebar
+from tilescope.app.workers import Job, shared_workers
 from tilescope.plan.tile_map import Place
 from tilescope.run.execution import Execution, execute
 from tilescope.run.hub import hub_model
