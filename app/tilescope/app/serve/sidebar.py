@@ -7,13 +7,14 @@ from tilescope.app.serve.desk import OWN, ReplayDesk
 from tilescope.serving.classes import MAX_CLASS_BYTES
 from tilescope.serving.settings import Serving
 from tilescope.serving.trace_files import MAX_TRACE_BYTES
+from tilescope.spec.machine_files import MAX_MACHINE_BYTES
 from tilescope.spec.models.sources import MAX_CONFIG_BYTES
 
 _FORMATS = "Azure, Mooncake, BurstGPT, Bailian, or a table of arrival_s, input_tokens and output_tokens"
 _FILES = {  # label, endings, limit and hint
     "workload": ("Open a trace…", ".csv,.tsv,.txt,.jsonl,.json,.parquet", MAX_TRACE_BYTES, _FORMATS),
     "model": ("config.json…", ".json", MAX_CONFIG_BYTES, "A model's config.json"),
-    "machine": ("Machine file…", ".toml", MAX_CLASS_BYTES, "A machine's TOML file"),
+    "machine": ("Machine file…", ".toml", MAX_MACHINE_BYTES, "A machine's TOML file"),
     "classes": ("Classes…", ".toml", MAX_CLASS_BYTES, "A TOML file of request classes"),
 }
 
