@@ -8,6 +8,7 @@ The real model's rows fetch it from the Hub the first time; they run only if FIL
 
 import os
 import re
+import resource
 import shlex
 import shutil
 import subprocess
@@ -159,7 +160,8 @@ def time_program(name, size, arguments):
     if os.waitstatus_to_exitcode(status) != ("outputs" in name):  # a diagnosis of a fault ends with 1
         raise SystemExit(f"{name} failed: {errors}")
     peak, cpu = usage.ru_maxrss * PEAK_UNIT / 1e9, usage.ru_utime + usage.ru_stime
-    return Row(name, size, taken, f"{peak:.2f} GB, {cpu:.1f} s of CPU")
+    inherited = usage.ru_maxrss <= resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # from this process
+    return Row(name, size, taken, f"{'at most ' * inherited}{peak:.2f} GB, {cpu:.1f} s of CPU")
 
 
 def time_commands(wanted, real):
@@ -361,7 +363,7 @@ def main(pattern=""):
         os.chdir(folder)
         os.environ["TILESCOPE_STORE"] = str(Path(folder) / "samples.sqlite")
         report("Commands, with their peak memory", list(time_commands(wanted, real)))
-        if not re.match(r"\^?(tilescope|python)", pattern):
+        if not re.match(r"\W*(tilescope|python)", pattern):
             time_pages(pattern, wanted, real)
 
 

@@ -35,6 +35,8 @@ _DRAWING_SECONDS = 2.0  # that a search waits for the page
 
 
 class TunePage(LivePage):
+    shows_measured_times = False  # its only job is the preview; a search judges its own samples
+
     def __init__(self, link: str = "") -> None:
         super().__init__()
         self.editor, self.settings = Editor(), Settings()
@@ -50,10 +52,6 @@ class TunePage(LivePage):
         self.toolbar = self.panel(self._draw_toolbar, "toolbar", shows_progress=True)
         if link:
             self.attempt(partial(open_address, self.editor, link))
-
-    @property
-    def shows_measured_times(self) -> bool:
-        return False  # its only job is the preview; a search judges its own samples
 
     def draw(self) -> None:
         self._preview = self._measuring = None
