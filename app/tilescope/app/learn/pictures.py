@@ -38,8 +38,8 @@ def tile_picture(part: Part, height: int) -> Block:
 
 def task_timeline(key: str, simulation: Simulation, span_us: float) -> Block:
     """The Workbench's timeline, with a lane for each core. Pictures that share `span_us` can be compared."""
-    drawn, names = simulation.timeline, {"tasks": "tasks", "chip": "launch"}
-    lanes = {place: names[lane.pipe] for place, lane in enumerate(drawn.lanes) if lane.pipe in names}
+    drawn = simulation.timeline
+    lanes = {place: "tasks" for place, lane in enumerate(drawn.lanes) if lane.pipe == "tasks"}
     return timeline_block(key, _only(drawn, lanes), 290, tasks_only=True, span=max(span_us, drawn.end_us))
 
 
