@@ -141,7 +141,8 @@ def test_notes_stay_text_and_numbers_stay_numbers(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("speed", [0.6, 1.8])
-def test_calibrate_recovers_a_machine_from_its_attention_timings(tmp_path, capsys, speed):
+def test_calibrate_recovers_a_machine_from_its_attention_timings(tmp_path, capsys, speed, monkeypatch):
+    monkeypatch.setattr("tilescope.sim.calibration._MOST_FITTED", 50)  # so that a draw of the rows is fitted
     start = get_machine("ascend910b")
     kernel = start.kernel("custom_attention").replace(launch_us=20, step_us=0.5)
     rates = {name: getattr(start, name) * speed for name in ("clock_mhz", "memory_gbs", "l2_gbs")}

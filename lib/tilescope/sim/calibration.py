@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilescope.plan.tiling import Ints
 from tilescope.sim.cost import price
@@ -16,6 +17,7 @@ from tilescope.spec.machine import KERNEL_NAMES, Accuracy, Kernel, KernelName, M
 
 FITTED = tuple(name for name, field in Kernel.model_fields.items() if field.annotation is float)
 _FEWEST_SHAPES = 24  # with fewer, none can be spared for checking
+_MOST_FITTED = 4096  # rows of a family; more would add time, and say no more about its few constants
 _RESTRAINT = 0.2  # moving a constant by a factor of e costs as much as one timing that is 20% off
 _TYPICAL_ERROR = 0.04  # larger errors count in proportion, so that a few slow paths do not pull the fit
 _RANKING_WEIGHT = 3.0
@@ -54,7 +56,7 @@ def calibrate(timings: Timings, machine: MachineLike, source: str = "your table"
         mine = usable & (before.family == family)
         held_out = len(set(shapes[mine])) >= _FEWEST_SHAPES and 0 < spare[mine].mean() < 1
         checked = mine & spare if held_out else mine
-        fitted = timings.take(mine & ~spare if held_out else mine)
+        fitted = timings.take(_some_shapes(shapes, mine & ~spare if held_out else mine))
         best = fit_kernel(fitted, machine, family)
         if any(getattr(best.kernel(family), name) > 0.97 * peak for name, peak in _PEAKS.items()):
             beyond = fit_kernel(fitted, machine, family, within_peaks=False)
@@ -67,6 +69,11 @@ def calibrate(timings: Timings, machine: MachineLike, source: str = "your table"
         machine = machine.model_copy(update={"accuracy": machine.accuracy | {family: found}})
         errors[family] = percentage_error(before.predicted_us[checked], timings.measured_us[checked])
     return Calibration(machine, errors, int((~usable).sum()), tuple(beyond_peak))
+
+
+def _some_shapes(shapes: Ints, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """About `_MOST_FITTED` of the `chosen` rows. Shapes are hashes, so the lowest are a fair draw."""
+    return np.asarray(chosen & (shapes <= np.sort(shapes[chosen])[:_MOST_FITTED][-1]))
 
 
 def _error(timings: Timings, machine: Machine) -> float:
