@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 import tilescope as ts
@@ -52,6 +53,51 @@ def test_only_what_is_new_is_measured():
     assert not calls and (again.best, again.reused_samples) == (first.best, first.new_samples)
     assert counted([16, 32, 128])[1] == {128: 2}
     assert counted([16, 32, 8])[0].best.tile_m == 8
+
+
+@pytest.mark.parametrize(("pace", "newcomer", "wins"), [(1, 10.5, None), (1.3, 9, True), (0.75, 12, False)])
+def test_an_added_candidate_meets_the_others_only_in_a_final(pace, newcomer, wins, store):
+    old = "SELECT count(*) FROM samples WHERE phase NOT LIKE 'final%' AND schedule NOT LIKE '%:8,%'"
+    listed = [ts.Schedule(tile_m=16 * size, tile_n=32) for size in range(1, 9)]
+
+    def run(candidates, pace, seed):
+        rng = np.random.default_rng([seed, len(candidates)])
+
+        def kernel(problem, schedule):
+            time = newcomer if schedule.tile_m == 8 else 10 + schedule.tile_m / 100
+            return pace * time * rng.lognormal(0, 0.03)
+
+        return ts.tune_experiment(
+            EXPERIMENT, function=kernel, candidates=candidates, kernel_version=f"{seed}"
+        )
+
+    for seed in range(5):
+        run(listed, 1, seed)
+        before = query(store, old)
+        wider, again = (run([*listed, ts.Schedule(tile_m=8, tile_n=32)], pace, seed) for _ in range(2))
+        assert query(store, old) == before and wins in (None, wider.best.tile_m == 8)
+        assert (again.ties, again.new_samples) == (wider.ties, 0)
+
+
+def test_a_search_stopped_anywhere_goes_on_along_the_same_path():
+    def run(version, stop_at=None):
+        def kernel(problem, schedule):
+            if calls.total() == stop_at:
+                raise KeyboardInterrupt
+            calls[schedule] += 1
+            draw = np.random.default_rng([schedule.tile_m, schedule.tile_n, schedule.tile_k, calls[schedule]])
+            return (10 + schedule.tile_k / 100) * draw.lognormal(0, 0.05)
+
+        knobs = {"stages": 2, "warps": 4, "swizzle": 1}
+        return ts.tune_experiment(EXPERIMENT, function=kernel, kernel_version=version, knobs=knobs)
+
+    calls = Counter()
+    whole, wanted = run("whole"), calls
+    for stop_at in range(3, wanted.total(), wanted.total() // 8):
+        calls = Counter()
+        with pytest.raises(KeyboardInterrupt):
+            run(str(stop_at), stop_at)
+        assert (run(str(stop_at)).ties, calls) == (whole.ties, wanted)
 
 
 def test_another_problem_kernel_or_cpu_shares_no_sample(store):

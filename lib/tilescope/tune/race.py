@@ -10,7 +10,7 @@ import numpy as np
 
 from tilescope.spec.schedule import Schedule
 from tilescope.tune.outcome import Outcome
-from tilescope.tune.sampler import Sampler, joint_phase
+from tilescope.tune.sampler import FINAL, Sampler, joint_phase
 from tilescope.tune.screening import Screening
 from tilescope.tune.ties import MARGIN, SURE, noise, paces, tied_for_first
 
@@ -19,6 +19,7 @@ _QUALIFYING = 1.12  # times the best, in the screening: these all run in the fir
 _HEATS = 5
 _CHANCE = 1.6  # deviations: 1 time in 20
 _FINALISTS = 3
+_ANOTHER_DAY = 1.5  # times: by so much the computer's speed may differ from one search to the next
 _WIDEST_TIE = 0.05  # a finalist further behind is worth more rounds, to tell it apart
 _FAR = 0.1  # and so is any other that is this far behind
 _QUIET_ROUNDS = 5  # of a final whose noise is within the margin
@@ -36,12 +37,19 @@ class Race:
 
     def run(self) -> None:
         self._screening.run()
-        # Again only if every finalist fails.
+        # Again only if all of them fail.
         while not self._outcome.ties and (field := self._screening.within(_HOPELESS)):
             self._laps = {each: [log(self._screening.scores[each])] for each in field}
             self._heats()
-            if self._laps:
+            self._sampler.recall_failures()
+            while not self._outcome.ties and self._drop_failed():
                 self._final()
+
+    def _drop_failed(self) -> bool:
+        """Whether any is left."""
+        records = self._outcome.records
+        self._laps = {each: laps for each, laps in self._laps.items() if not records[each].reason}
+        return bool(self._laps)
 
     def _pace(self, schedule: Schedule) -> float:
         laps = self._laps[schedule]
@@ -77,12 +85,13 @@ class Race:
             if len(self._laps) <= _FINALISTS or self._sampler.seconds > deadline:
                 return
             field = self._in_doubt() if heat else self._screening.within(_QUALIFYING, _FINALISTS)
-            if len(field) == 1:
+            field = self._sampler.repeatable([each for each in field if each in self._laps])
+            if len(field) <= 1:
                 return
             self._sampler.report(f"Racing {len(field)} candidates", 0.6 + 0.2 * heat / _HEATS)
             times = self._sampler.again(field)
-            for failed in set(field) - set(times):
-                del self._laps[failed]
+            if not self._drop_failed():
+                return
             drift = np.median([log(time) - self._pace(each) for each, time in times.items()] or [0])
             for each, time in times.items():
                 self._laps[each].append(log(time) - float(drift))
@@ -94,20 +103,30 @@ class Race:
         gaps = self._gaps(min(self._laps, key=self._pace), _CHANCE)
         level = [each for each, gap in gaps.items() if gap <= MARGIN / 4 and each != outcome.current]
         favourite = sorted(level, key=outcome.preference)[:1]
-        return sorted(list(dict.fromkeys([*favourite, *gaps]))[:_FINALISTS], key=outcome.preference)
+        fastest = list(dict.fromkeys([*favourite, *gaps]))[:_FINALISTS]
+        return sorted(dict.fromkeys([*fastest, *self._champions()]), key=outcome.preference)
+
+    def _champions(self) -> list[Schedule]:
+        """The best of the latest search, and of those before it. Only a final can compare the two."""
+        field, generation = sorted(self._laps, key=self._pace), self._sampler.generation
+        newest, limit = max(map(generation, field)), self._pace(field[0]) + log(_ANOTHER_DAY)
+        best = {generation(each) == newest: each for each in reversed(field) if self._pace(each) <= limit}
+        return list(best.values())
 
     def _final(self) -> None:
-        """Fresh samples, which had no part in choosing the finalists. The reported times are these."""
+        """Fresh samples, which had no part in choosing the finalists. The reported times are these.
+
+        It ends with no winner if one fails, so that the next in line gets that place.
+        """
         outcome = self._outcome
-        baseline = [outcome.current] if outcome.current else []
+        baseline = [each for each in [outcome.current] if each and not outcome.records[each].reason]
         field = list(dict.fromkeys([*baseline, *self._finalists()]))
-        onlookers = [each for each in baseline if not outcome.may_win(each)]
-        phase, deadline = joint_phase("final", field), self._sampler.seconds + _STAGE_SECONDS
+        phase, deadline = joint_phase(FINAL, field), self._sampler.seconds + _STAGE_SECONDS
         for rounds in range(1, _FINAL_ROUNDS[-1] + 1):
             self._sampler.report("Confirming the winner", 0.8 + 0.2 * rounds / _FINAL_ROUNDS[-1])
-            field = self._sampler.round(field, phase, rounds - 1)
-            if not (contenders := [each for each in field if each not in onlookers]):
+            if self._sampler.round(field, phase, rounds - 1) != field:
                 return
+            contenders = list(filter(outcome.may_win, field))
             timings = [outcome.records[each].times[phase] for each in contenders]
             if rounds in _FINAL_ROUNDS or (rounds == _QUIET_ROUNDS and noise(np.log(timings)) <= MARGIN):
                 tied = [contenders[at] for at in tied_for_first(timings, paired=True)]

@@ -13,6 +13,7 @@ from tilescope.tune.outcome import Outcome, Record
 from tilescope.tune.store import Sample, Store, digest
 
 SEARCH = "search"  # the phase whose samples any later search may use
+FINAL = "final"
 
 
 def schedule_key(schedule: Schedule) -> str:
@@ -34,7 +35,11 @@ def joint_phase(purpose: str, schedules: Sequence[Schedule]) -> str:
 
 
 class Sampler:
-    """A search asks for the same samples when it is run again. That is all there is to resuming."""
+    """A search asks for the same samples when it is run again. That is all there is to resuming.
+
+    Schedules that were first timed between the same two finals are a generation. Once a final has followed,
+    they are closed: a wider search makes do with their stored samples, and times them only in its own final.
+    """
 
     def __init__(
         self, outcome: Outcome, bench: Bench, store: Store, subject: int, session: str, timeout: float,
@@ -45,6 +50,13 @@ class Sampler:
         self._stored = {SEARCH: store.samples(subject, SEARCH)}
         # Failures with nothing that works beside them point to the set-up, which may have been mended.
         self._has_worked = any(samples[0].time_us for samples in self._stored[SEARCH].values())
+        self._finals: dict[str, None] = {}  # their phases, the oldest first
+        self._generations: dict[str, int] = {}
+        for phase, key in store.phases(subject):
+            if phase == SEARCH:
+                self._generations[key] = len(self._finals)
+            elif phase.startswith(FINAL):
+                self._finals[phase] = None
         self._report = "", 0.0
         self.seconds = 0.0  # that the samples handed out have cost, now or when they were stored
 
@@ -56,6 +68,32 @@ class Sampler:
         return [
             Schedule(**json.loads(key)) for key, samples in self._stored[SEARCH].items() if samples[0].time_us
         ]
+
+    def generation(self, schedule: Schedule) -> int:
+        return self._generations.get(schedule_key(schedule), len(self._finals))
+
+    def is_closed(self, schedule: Schedule) -> bool:
+        return self.generation(schedule) < len(self._finals)
+
+    def has_phase(self, phase: str) -> bool:
+        return bool(self._stored_in(phase))
+
+    def repeatable(self, schedules: Sequence[Schedule]) -> list[Schedule]:
+        """Those for whom `again` has another sample."""
+        records, stored = self._outcome.records, self._stored[SEARCH]
+        return [
+            each
+            for each in schedules
+            if not self.is_closed(each) or len(records[each].times[SEARCH]) < len(stored[schedule_key(each)])
+        ]
+
+    def recall_failures(self) -> None:
+        """One that failed in an earlier final stays rejected, though it might get through another."""
+        records = {schedule_key(each): record for each, record in self._outcome.records.items()}
+        for phase in self._finals:
+            for key, (*_, last) in self._stored_in(phase).items():
+                if key in records and last.reason and self._still_holds(last):
+                    records[key].reason = last.reason
 
     def round(self, schedules: Sequence[Schedule], phase: str, repeat: int) -> list[Schedule]:
         """Gives each its `repeat`-th sample, in an order that changes. Returns those that still work."""
@@ -81,11 +119,14 @@ class Sampler:
             record.times.setdefault(phase, []).append(sample.time_us)
             record.storage_error = sample.storage_error
 
-    def _sample(self, schedule: Schedule, phase: str, repeat: int) -> Sample:
+    def _stored_in(self, phase: str) -> dict[str, list[Sample]]:
         if phase not in self._stored:
             self._stored[phase] = self._store.samples(self._subject, phase)
+        return self._stored[phase]
+
+    def _sample(self, schedule: Schedule, phase: str, repeat: int) -> Sample:
         key, outcome = schedule_key(schedule), self._outcome
-        stored = self._stored[phase].get(key, [])
+        stored = self._stored_in(phase).get(key, [])
         if repeat < len(stored) and self._still_holds(stored[repeat]):
             outcome.reused_samples += 1
             return stored[repeat]

@@ -66,18 +66,21 @@ class Screening:
 
     def _score(self, schedules: Sequence[Schedule], with_pacer: bool) -> None:
         """The leader is timed again beside a later batch, to show how the computer's speed has changed."""
-        outcome, number = self._outcome, len(self.scores)
+        outcome, sampler, number = self._outcome, self._sampler, len(self.scores)
         batch = [each for each in dict.fromkeys(schedules) if each not in outcome.records]
-        pacers, phase = self._standing()[:with_pacer], joint_phase("pace", batch)
-        times = self._sampler.again(batch)
-        pacers = self._sampler.round(pacers, phase, 0)
+        phase = joint_phase("pace", batch)
+        # The computer's speed today says nothing about samples from an earlier search.
+        is_paced = sampler.has_phase(phase) or not all(map(sampler.is_closed, batch))
+        pacers, times = self._standing()[: with_pacer and is_paced], sampler.again(batch)
+        pacers, newest = sampler.round(pacers, phase, 0), max(map(sampler.generation, batch), default=0)
         drift = outcome.records[pacers[0]].times[phase][0] / self.scores[pacers[0]] if pacers else 1.0
-        if drift > _SURPRISE and self._sampler.round(pacers, phase, 1):
+        if drift > _SURPRISE and sampler.round(pacers, phase, 1):
             drift = min(outcome.records[pacers[0]].times[phase]) / self.scores[pacers[0]]
-        for each, time in self._sampler.again(self._surprises(times)).items():
+        for each, time in sampler.again(sampler.repeatable(self._surprises(times))).items():
             times[each] = min(time, times[each])
         for each, time in times.items():
-            self.scores[each], outcome.records[each].batch = time / drift, number
+            self.scores[each] = time / drift if sampler.generation(each) == newest else time
+            outcome.records[each].batch = number
 
     def _surprises(self, times: dict[Schedule, float]) -> list[Schedule]:
         rates = {each: time / (self._outcome.predicted_us(each) or time) for each, time in times.items()}

@@ -95,6 +95,11 @@ class Store:
             found.setdefault(schedule, []).append(Sample(*sample))
         return found
 
+    def phases(self, subject: int) -> list[tuple[str, str]]:
+        """Each phase with each of its schedules, in the order of their first samples."""
+        query = "SELECT phase, schedule FROM samples WHERE subject = ? AND repeat = 0 ORDER BY rowid"
+        return self._run(query, subject)
+
     def add(self, subject: int, phase: str, schedule: str, repeat: int, sample: Sample, session: str) -> None:
         """It is on disk on return. Only a failure is ever replaced, by a second try."""
         self._run(
