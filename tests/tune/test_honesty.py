@@ -79,6 +79,32 @@ def test_a_kernel_that_goes_wrong_only_later_does_not_win():
     assert tune(SMALL, kernel, candidates=[A, B, C]).best.tile_m == 32
 
 
+def test_when_the_finalists_fail_the_next_in_line_beats_the_current_config():
+    sizes, calls = [16, 32, 48, 64, 96], Counter()
+
+    def kernel(problem, schedule):
+        calls[schedule.tile_m] += 1
+        if schedule.tile_m < 64 and calls[schedule.tile_m] == 5:
+            raise RuntimeError("a race")
+        return 100 + schedule.tile_m / 4
+
+    def run(sizes):
+        listed = [ts.Schedule(tile_m=size, tile_n=32) for size in sizes]
+        return tune(LARGE | {"tile_m": 256, "tile_n": 32}, kernel, candidates=listed, kernel_version="1")
+
+    first = run(sizes)
+    assert first.best.tile_m == 64 and (first.best_us, first.default_us) == (116, 164)
+    again = run(sizes)
+    assert (again.ties, again.new_samples) == (first.ties, 0)
+    assert run([*sizes, 80]).best.tile_m == 64  # though the others would now get through a final
+
+
+def test_a_current_config_that_fails_is_said_to():
+    tuning = tune(LARGE | {"tile_m": 16}, lambda problem, schedule: 9 / (schedule.tile_m != 16), budget=1)
+    assert tuning.best_us == 9 and wording.headline(tuning).endswith("The current config was rejected.")
+    assert "bound by" in wording.why(tuning)
+
+
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "w8a16"])
 def test_rounding_to_16_bits_passes_and_a_dropped_input_does_not(dtype):
     def kernel(problem, schedule, tensors):

@@ -70,6 +70,25 @@ def test_a_command_gets_its_words_its_json_and_its_tensors(tmp_path):
     assert tuning.best_us == 8
 
 
+def test_a_misspelt_word_in_braces_is_not_passed_on():
+    tuning = ts.tune_experiment(SMALL, command="echo {tile_mm} {print}", candidates=tiles(16))
+    assert reasons(tuning) == {16: "The command has {tile_mm}; did you mean {tile_m}?"}
+
+
+def test_a_script_that_tunes_in_a_loop_times_what_it_has_at_each_turn(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import tilescope as ts\n"
+        "def cost(): return setting\n"
+        "def measure(problem, schedule): return cost()\n"
+        "def tune(): return ts.tune_experiment(ts.make_experiment(m=4, machine='h100'), function=measure)\n"
+        "for setting in 5, 700: print(tune().best_us)\n"
+        "def measure(problem, schedule): return 1\n"
+        "tune()\n"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.stdout.split() == ["5.0", "700.0"] and "defines measure twice" in done.stderr
+
+
 def test_a_script_needs_no_main_guard_and_an_edit_to_its_helper_is_a_new_version(tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import json, os, tilescope as ts, helper\n"

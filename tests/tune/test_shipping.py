@@ -12,6 +12,7 @@ import tilescope as ts
 from tilescope.run.result import simulate_experiment
 from tilescope.sim import estimate
 from tilescope.tune import export, wording
+from tilescope.tune.device_timings import shortlist
 from tilescope.tune.front import on_front
 from tilescope.tune.tuner import Tuner
 
@@ -114,6 +115,7 @@ def test_a_shortlist_is_timed_on_the_device_and_read_back(machine, unchecked, tm
     simulated = ts.tune_experiment(experiment, profile=profile, budget=4)
     rows = list(csv.DictReader(io.StringIO(export.shortlist_csv(simulated))))
     assert len(rows) in (4, 5) and not any(row["measured_us"] for row in rows)
+    assert simulated.best in shortlist(simulated.main, 1)
     with (path := tmp_path / "timed.csv").open("w") as file:
         writer = csv.DictWriter(file, rows[0], delimiter=";")
         writer.writeheader()
@@ -122,7 +124,9 @@ def test_a_shortlist_is_timed_on_the_device_and_read_back(machine, unchecked, tm
     timed = ts.tune_experiment(experiment, profile=profile, timings=path)
     assert (timed.default_us, timed.measured) == (50.5, 3) and timed.best_us < 31
     assert [timed.main.time_us(each) < 31 for each in timed.ties] == [True, True]
-    assert timed.times.startswith("measured")
+    assert timed.times.startswith("measured") and not any("left out" in note for note in timed.notes)
+    path.write_text(path.read_text().replace("0,041666667", "0,5", 1))
+    assert "left out: 1 of" in ts.tune_experiment(experiment, profile=profile, timings=path).notes[0]
     with pytest.raises(ts.InputError, match="same problem"):
         ts.tune_experiment(experiment.change(heads=32), profile=profile, timings=path)
 

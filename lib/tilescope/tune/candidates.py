@@ -6,12 +6,11 @@ from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.field_text import from_text
 from tilescope.spec.schedule import Schedule
 from tilescope.spec.tables import read_table
-from tilescope.tune.profile import Profile
 
 
-def read_candidates(path: str | os.PathLike[str], profile: Profile | None) -> list[Schedule]:
+def read_candidates(path: str | os.PathLike[str], own_names: dict[str, str]) -> list[Schedule]:
     """Columns are fields of Schedule, or a profile's names for them. An empty cell leaves its knob open."""
-    fields = {name: name for name in Schedule.model_fields} | (profile.own_names() if profile else {})
+    fields = {name: name for name in Schedule.model_fields} | own_names
     table = read_table(path, fields)
     for name in filter(None, table.names):
         if name not in fields:

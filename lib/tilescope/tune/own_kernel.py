@@ -3,6 +3,7 @@
 Only an argument of the CLI or of a Python call makes one. No stored file, link or page can.
 """
 
+import ast
 import importlib
 import inspect
 import json
@@ -18,8 +19,8 @@ import tempfile
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from typing import Any
 import numpy as np
 
 from tilescope.kernels.arrays import Array
-from tilescope.spec.errors import InputError
+from tilescope.spec.errors import InputError, misspelling_of
 from tilescope.spec.field_text import to_text
 from tilescope.spec.problem import Problem
 from tilescope.spec.schedule import Schedule
@@ -36,6 +37,7 @@ from tilescope.tune.store import digest
 Function = Callable[..., Any]
 _SCRIPT = "tilescope_own_kernel"  # the module name that a user's script is loaded under
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_MOST_GLOBAL_LETTERS = 10_000
 _MOST_HASHED_BYTES = 1 << 26
 
 
@@ -54,6 +56,9 @@ class OwnKernel:
     folder: str = ""  # that it is run in
     import_path: tuple[str, ...] = ()
     version: str = ""  # if the user gave one
+    # A script may have moved on since it first tuned, which is as far as a worker runs it. So these travel:
+    line: int = 0  # at which the function is defined
+    plain_globals: str = "{}"  # those that it reads, as a Python literal
 
 
 def own_kernel(
@@ -73,7 +78,10 @@ def own_kernel(
     if not (isinstance(function, str) or callable(function)):
         raise InputError(f"function is a {type(function).__name__}; give a function, or FILE.py:NAME")
     address = function if isinstance(function, str) else _address(function)
-    return OwnKernel(address, folder=os.getcwd(), import_path=tuple(sys.path), version=version)
+    kernel = OwnKernel(address, folder=os.getcwd(), import_path=tuple(sys.path), version=version)
+    if isinstance(function, str) or not address:
+        return kernel
+    return replace(kernel, line=function.__code__.co_firstlineno, plain_globals=_plain_globals(function))
 
 
 def is_loading_script() -> bool:
@@ -86,6 +94,22 @@ def _address(function: Function) -> str:
     if module is None or not os.path.isfile(file) or getattr(module, function.__name__, None) is not function:
         return ""
     return f"{module.__name__ if module.__package__ else os.path.abspath(file)}:{function.__name__}"
+
+
+def _plain_globals(function: Function) -> str:
+    """The numbers, texts and small containers of them that it, or a helper beside it, names."""
+    scope, codes, found = function.__globals__, [function.__code__], {}
+    for code in codes:
+        inner = [each for each in code.co_consts if inspect.iscode(each)]
+        for name in (scope.keys() - {"__name__", "__file__"}).intersection(code.co_names):
+            if inspect.isfunction(value := scope[name]) and value.__globals__ is scope:
+                inner.append(value.__code__)
+            elif type(value) in (bool, int, float, str, tuple, list, dict, type(None)):
+                with suppress(ValueError, SyntaxError):
+                    if len(text := repr(value)) <= _MOST_GLOBAL_LETTERS:
+                        found[name] = ast.literal_eval(text)
+        codes += [each for each in inner if each not in codes]
+    return repr(dict(sorted(found.items())))
 
 
 @cache
@@ -104,6 +128,9 @@ def load_function(kernel: OwnKernel) -> Function:
         raise InputError(f"cannot load {place}: {type(error).__name__}: {error}") from None
     if not callable(function := getattr(module, name, None)):
         raise InputError(f"{place} has no function {name}; define it at the top level, before tuning starts")
+    if kernel.line and inspect.isfunction(function) and function.__code__.co_firstlineno != kernel.line:
+        raise InputError(f"{place} defines {name} twice, or has been edited; give each function its own name")
+    getattr(function, "__globals__", {}).update(ast.literal_eval(kernel.plain_globals))
     loaded: Function = function
     return loaded
 
@@ -144,7 +171,8 @@ def function_version(kernel: OwnKernel, function: Function) -> str:
         for file in files
         if file.is_relative_to(own.parent) and not any(map(file.is_relative_to, libraries))
     ]
-    return digest(kernel.function.rpartition(":")[2], *map(_content, sorted({own, *near})))
+    name = kernel.function.rpartition(":")[2]
+    return digest(name, kernel.plain_globals, *map(_content, sorted({own, *near})))
 
 
 def command_version(kernel: OwnKernel) -> str:
@@ -194,16 +222,26 @@ class Command:
                 np.save(files["output"], plain.pop("out"))
                 np.savez(files["inputs"], **plain)
             known = {**request["problem"], **request["schedule"], **parameters, **files}
-            words = [
-                _PLACEHOLDER.sub(lambda found: to_text(known.get(found[1], found[0])), word)
-                for word in self._words
-            ]
+            words = [_PLACEHOLDER.sub(partial(_filled, known), word) for word in self._words]
             text = json.dumps({"version": 1, **request, "parameters": parameters, **files})
             done = subprocess.run(words, input=text, capture_output=True, text=True, errors="replace")
             if done.returncode:
                 cause = f"signal {-done.returncode}" if done.returncode < 0 else f"status {done.returncode}"
                 raise KernelFailure(f"Crashed with {cause}: {_last_line(done.stderr)}".removesuffix(": "))
             return _last_line(done.stdout), np.load(files["output"], allow_pickle=False) if tensors else None
+
+
+def _filled(known: Mapping[str, Any], found: re.Match[str]) -> str:
+    """Braces round any other word are the command's own, as in an awk program."""
+    name = found[1]
+    if name in known:
+        return to_text(known[name])
+    if name in Schedule.model_fields:
+        raise KernelFailure(f"The command has {found[0]}, which this candidate does not set")
+    names = {each.lower(): each for each in known}
+    if len(name) > 3 and (meant := misspelling_of(name, names)):
+        raise KernelFailure(f"The command has {found[0]}; did you mean {{{names[meant]}}}?")
+    return found[0]
 
 
 def _last_line(text: str) -> str:

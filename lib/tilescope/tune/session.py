@@ -15,6 +15,7 @@ from tilescope.spec.experiment import Experiment
 from tilescope.spec.experiment_files import from_toml
 from tilescope.tune.bench import Benches, InlineBench, ProcessBench
 from tilescope.tune.candidates import read_candidates
+from tilescope.tune.cases import profile_for
 from tilescope.tune.cluster import Cluster
 from tilescope.tune.own_kernel import Function, ScriptLoaded, is_loading_script, own_kernel
 from tilescope.tune.search import Search
@@ -50,7 +51,7 @@ def tune_experiment(
     if not isinstance(experiment, Experiment | None):
         raise InputError(f"experiment is a {type(experiment).__name__}; build one with make_experiment")
     if isinstance(listed := options.get("candidates"), str | os.PathLike):
-        options["candidates"] = read_candidates(listed, Search(profile=options.get("profile")).profile)
+        options["candidates"] = read_candidates(listed, own_names(experiment, options.get("profile")))
     is_own, search = function is not None or command is not None, Search(**options)
     if timings and (is_own or cluster or search.candidates):
         raise InputError(
@@ -81,6 +82,14 @@ def tune_experiment(
 def is_measured_here(experiment: Experiment) -> bool:
     """Any CPU's machine file stands for this one. Other machines are simulated."""
     return get_machine(experiment.machine, measure=False).kind == "cpu"
+
+
+def own_names(experiment: Experiment | None, profile: Any) -> dict[str, str]:
+    """The Schedule field for each name in the profile that is given, or else in the experiment's own."""
+    experiment = experiment or Experiment()
+    search = Search(profile=profile)
+    kind = get_machine(experiment.machine, measure=False).kind
+    return (search.profile or profile_for(experiment, search, kind)).own_names()
 
 
 def checked_name(session: str) -> str:

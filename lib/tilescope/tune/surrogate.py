@@ -29,7 +29,8 @@ _WORST_MISS = 0.4  # a disturbed timing may teach no more than this
 class Surrogate:
     def __init__(self, ranking: Ranking) -> None:
         count = min(ranking.legal, MOST_CONSIDERED)
-        self._prior = np.log(ranking.predicted_us[:count] / ranking.predicted_us[0])
+        # The ranking's first stays first, though its equals may be lower in the last digits.
+        self._prior = np.log(ranking.predicted_us[:count] / ranking.predicted_us[0]).clip(0)
         axes = [_likeness(values) for values in zip(*ranking.rows[:count], strict=True)]
         self._axes = [(codes, alike) for codes, alike in axes if len(alike) > 1]
         self._columns: dict[int, Floats] = {}

@@ -139,8 +139,10 @@ class Tuner:
     def _read_timings(self, timings: Timings, progress: Progress) -> None:
         tuning = self.tuning
         tuning.times = f"measured on {tuning.machine.name}, from your timings"
+        unused = int(np.isfinite(timings.measured_us).sum())
         for case in self._cases:
             times = timings_of(case, timings)
+            unused -= sum(map(len, times.values()))
             outcome = self._rank(case, list(times), False, progress)
             given = case.experiment.schedule
             take_timings(
@@ -155,6 +157,8 @@ class Tuner:
                     self._store.add(
                         subject, DEVICE, schedule_key(schedule), repeat, Sample(time_us), tuning.session
                     )
+        if unused > 0:
+            tuning.notes.append(f"Timings of another problem were left out: {unused:,} of the rows.")
         if self._cases[0].bucket:
             winners = buckets.winners(tuning.outcomes)
             self._make_table(winners, [[each.time_us(one) for one in winners] for each in tuning.outcomes])

@@ -49,7 +49,11 @@ def _result(tuning: Tuning) -> str:
         return "No candidate worked."
     took = f"{format_us(best)}, {tuning.kind}"
     if current is None:
-        return f"The winner takes {took}."
+        before = tuning.baseline
+        failed = before.records.get(before.current) if before.current else None
+        return f"The winner takes {took}." + " The current config was rejected." * bool(
+            failed and failed.reason
+        )
     if best == current:
         return f"The current config stays: {took}."
     gap = f"{abs(1 - best / current):.1%} {'less' if best < current else 'more'}"
@@ -66,7 +70,7 @@ def why(tuning: Tuning) -> str:
         return ""
     winner = simulate(outcome.problem, outcome.best, outcome.machine)
     stays = before is outcome and before.current == outcome.best
-    if stays or not before.current or not before.predicted_us(before.current):
+    if stays or not before.current or not (before.default_us and before.predicted_us(before.current)):
         return f"In simulation it is b{winner.explanation[1:].partition(';')[0]}."
     comparison = compare(simulate(before.problem, before.current, before.machine), winner)
     sentence = comparison.sentence.removesuffix(" That is within the simulator's error.")

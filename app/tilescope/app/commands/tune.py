@@ -15,12 +15,11 @@ from tilescope.run.result import run_experiment
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.experiment_files import save_experiment
-from tilescope.spec.saving import save_text
+from tilescope.spec.saving import check_writable, save_text
 from tilescope.spec.schedule import Schedule
 from tilescope.tune import export
-from tilescope.tune.profile import load_profile
 from tilescope.tune.search import knob_name
-from tilescope.tune.session import tune_experiment
+from tilescope.tune.session import own_names, tune_experiment
 from tilescope.tune.tuning import Tuning
 
 _Switch = Annotated[bool, Parameter(negative=())]
@@ -160,8 +159,9 @@ def tune(
         options["knobs"] = knobs
     if exports and exports.table and not options.keys() & {"batches", "lengths", "session"}:
         raise InputError("--table needs buckets; give --batches, --lengths or both")
+    for path in _given(exports).values():
+        check_writable(path)
     experiment = None
-
     if source or current or _given(flags).keys() - pins.keys() or "session" not in options:
         experiment = experiment_from(source, flags and replace(flags, **dict.fromkeys(pins)))
         experiment = _with_current(experiment, current, options.get("profile"))
@@ -187,11 +187,14 @@ def _settings(flag: str, texts: list[str]) -> dict[str, str]:
     pairs = [text.partition("=") for text in texts]
     if bare := [name for name, equals, _ in pairs if not equals]:
         raise InputError(f"{flag} {bare[0][:60]!r} needs a value, as in tile_kv=64")
+    names = [knob_name(name) for name, _, _ in pairs]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{flag} names {twice[0][:60]!r} twice; give it once")
     return {knob_name(name): value for name, _, value in pairs}
 
 
 def _with_current(experiment: Experiment, current: dict[str, str], profile: str | None) -> Experiment:
-    names = load_profile(profile).own_names() if profile else {}
+    names = own_names(experiment, profile)
     return experiment.change(**{names.get(name, name): text for name, text in current.items()})
 
 
@@ -211,9 +214,9 @@ def _export(tuning: Tuning, to: ExportFlags) -> None:
         (to.pypto, export.pypto_settings),
         (to.shortlist, export.shortlist_csv),
     ]
-    for path, text_of in texts:
-        if path:
-            save_text(path, text_of(tuning))
+    # All are made first, so that a refusal leaves no new file beside an old one.
+    for path, text in [(path, text_of(tuning)) for path, text_of in texts if path]:
+        save_text(path, text)
     if to.save:
         save_experiment(tuning.best_experiment, to.save)
     if to.trace:
