@@ -7,9 +7,6 @@ running page needs, and marimo sees only the parts of the request that those nee
 import re
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -36,20 +33,6 @@ _UNUSED = (
     r'<link rel="(preload|manifest|apple-touch-icon)"[^>]*>|<meta property="og:image"[^>]*>'
     r"|<script>\s*if \('serviceWorker' in navigator\).*?</script>"
 )
-
-
-def _remember_marimos_fields() -> None:
-    """marimo reads its settings seven times for each new tab, parsing their annotations anew each time.
-
-    That would be most of the server's work for a page load.
-    """
-    schema_utils: Any = import_module("marimo._config.schema_utils")
-    of_class = cache(schema_utils.fields)
-    schema_utils.fields = lambda thing: of_class(thing if isinstance(thing, type) else type(thing))
-
-
-with suppress(ImportError, AttributeError):  # another release of marimo is at worst as slow as it was
-    _remember_marimos_fields()
 
 
 class Notebook:

@@ -16,6 +16,7 @@ from tilescope.app.access import Access
 from tilescope.app.assets import prepare_assets, serve_asset
 from tilescope.app.guard import Guard
 from tilescope.app.learn.school import prepare_course
+from tilescope.app.marimo_caches import install_caches
 from tilescope.app.memory import watch_workers
 from tilescope.app.page import PAGES
 from tilescope.app.routes import Notebook
@@ -30,6 +31,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than a learner's pause between two moves, and
 
 
 def build_app(access: Access) -> ASGIApp:
+    install_caches()
     notebooks = [
         Notebook(
             path, shipped("notebooks") / f"{title.lower()}.py", _prepare_gently if title == "Learn" else None
