@@ -99,6 +99,13 @@ def test_when_the_finalists_fail_the_next_in_line_beats_the_current_config():
     assert run([*sizes, 80]).best.tile_m == 64  # though the others would now get through a final
 
 
+def test_a_budget_of_one_always_buys_a_rival():
+    options = {"profile": "triton-matmul", "budget": 1, "knobs": {"stages": 4, "warps": 4}}
+    first = tune(LARGE, lambda problem, schedule: 9, **options).main.ranking.schedule(0)
+    tuning = tune(LARGE | first.model_dump(exclude_none=True), lambda problem, schedule: 9, **options)
+    assert tuning.main.current == tuning.main.ranking.schedule(0) and tuning.measured == 2
+
+
 def test_a_current_config_that_fails_is_said_to():
     tuning = tune(LARGE | {"tile_m": 16}, lambda problem, schedule: 9 / (schedule.tile_m != 16), budget=1)
     assert tuning.best_us == 9 and wording.headline(tuning).endswith("The current config was rejected.")

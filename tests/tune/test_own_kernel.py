@@ -70,6 +70,13 @@ def test_a_command_gets_its_words_its_json_and_its_tensors(tmp_path):
     assert tuning.best_us == 8
 
 
+def test_a_command_that_hangs_leaves_no_tensors_behind(tmp_path):
+    command = ["sh", "-c", f"echo {{inputs}} > {tmp_path}/name; sleep 1000"]
+    tuning = ts.tune_experiment(SMALL, command=command, candidates=tiles(16), timeout=2)
+    assert reasons(tuning) == {16: "Hung: no answer in 2 s"}
+    assert not Path((tmp_path / "name").read_text().strip()).parent.exists()
+
+
 def test_a_misspelt_word_in_braces_is_not_passed_on():
     tuning = ts.tune_experiment(SMALL, command="echo {tile_mm} {print}", candidates=tiles(16))
     assert reasons(tuning) == {16: "The command has {tile_mm}; did you mean {tile_m}?"}

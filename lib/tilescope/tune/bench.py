@@ -14,7 +14,7 @@ from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.schedule import Schedule
 from tilescope.tune import trial
-from tilescope.tune.own_kernel import Function, OwnKernel
+from tilescope.tune.own_kernel import Function, OwnKernel, remove_scratch
 from tilescope.tune.store import Sample
 from tilescope.tune.trial import Identity, OwnTrial
 
@@ -95,6 +95,7 @@ class ProcessBench(Benches):
         if pid := self._worker.pid:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)  # it leads a group, which holds any command that it started
+            remove_scratch(pid)
         self._worker.close()
         self._worker, self._experiment = Worker(), None
         self._used = self._has_failed = False

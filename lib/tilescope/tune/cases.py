@@ -10,13 +10,12 @@ from tilescope.run.layer import step_experiment, steps_of
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.layers import Layer, operation_of
-from tilescope.spec.lengths import parse_integer
 from tilescope.spec.mla import MlaLayer
 from tilescope.spec.problem import Attention, Matmul, Transfer
 from tilescope.spec.schedule import Schedule
 from tilescope.spec.step_fields import schedule_fields
 from tilescope.tune.profile import Profile, load_profile
-from tilescope.tune.search import MAX_CASES, SPAN, Search, split_values
+from tilescope.tune.search import MAX_CASES, Search, powers_of_two, read_span, split_values
 from tilescope.tune.space import fixed_fields, read_values
 
 STORAGE_KNOBS = ("page_size", "dtype", "cache_dtype", "layout", "scaling")
@@ -121,10 +120,8 @@ def _caches(experiment: Experiment, storage: dict[str, str]) -> list[Case]:
         raise InputError(f"{min(storage)} can join the search only for attention, which has a cache")
     values: dict[str, list[Any]] = {}
     for name, text in storage.items():
-        items: list[Any] = split_values(text)
-        if span := SPAN.fullmatch(text):
-            low, high = (parse_integer(name, end) for end in span.groups())
-            items = [1 << power for power in range(high.bit_length()) if low <= 1 << power]
+        span = read_span(name, text)
+        items: list[Any] = powers_of_two(*span) if span else split_values(text)
         if not items:
             raise InputError(f"{name}={text[:60]} leaves no value; list some")
         values["cache_dtype" if name == "dtype" and isinstance(experiment.problem, MlaLayer) else name] = (

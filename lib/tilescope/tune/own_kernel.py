@@ -37,6 +37,7 @@ from tilescope.tune.store import digest
 Function = Callable[..., Any]
 _SCRIPT = "tilescope_own_kernel"  # the module name that a user's script is loaded under
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_SCRATCH = "tilescope-command-{}-"  # begins the name of a folder for tensors, with the id of its process
 _MOST_GLOBAL_LETTERS = 10_000
 _MOST_HASHED_BYTES = 1 << 26
 
@@ -213,7 +214,7 @@ class Command:
         parameters: Mapping[str, Any],
     ) -> tuple[Any, Array | None]:
         request = {"problem": problem.model_dump(), "schedule": schedule.model_dump(exclude_none=True)}
-        with tempfile.TemporaryDirectory(prefix="tilescope-") as folder:
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH.format(os.getpid())) as folder:
             files = {"inputs": f"{folder}/inputs.npz", "output": f"{folder}/output.npy"} if tensors else {}
             if tensors:  # NumPy's files have no bf16
                 plain: Any = {
@@ -229,6 +230,12 @@ class Command:
                 cause = f"signal {-done.returncode}" if done.returncode < 0 else f"status {done.returncode}"
                 raise KernelFailure(f"Crashed with {cause}: {_last_line(done.stderr)}".removesuffix(": "))
             return _last_line(done.stdout), np.load(files["output"], allow_pickle=False) if tensors else None
+
+
+def remove_scratch(pid: int) -> None:
+    """The tensors of a command that was killed, along with the process that started it."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_SCRATCH.format(pid)}*"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _filled(known: Mapping[str, Any], found: re.Match[str]) -> str:

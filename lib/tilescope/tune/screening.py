@@ -29,8 +29,9 @@ class Screening:
         count = most if outcome.is_listed else int(np.clip(ranking.legal // 40, *_OPENING))
         surrogate, tried = Surrogate(ranking), dict[int, Schedule]()
         times: dict[int, float] = {}
-        while len(times) < most and len(tried) < 2 * len(times) + _MOST_FAILURES:
-            picks, promise = surrogate.pick(times, set(tried), min(count, most - len(times)))
+        spent = 0
+        while spent < most and len(tried) < 2 * len(times) + _MOST_FAILURES:
+            picks, promise = surrogate.pick(times, set(tried), min(count, most - spent))
             is_enough = promise < _WORTH_TRYING or bool(times and self._sampler.seconds > _SECONDS)
             if not picks or (is_enough and not self._budget):
                 break
@@ -39,7 +40,9 @@ class Screening:
             tried |= {place: ranking.schedule(place) for place in picks}
             self._score([*filter(None, [outcome.current]), *tried.values()], with_pacer=True)
             times = {place: self.scores[each] for place, each in tried.items() if self._works(each)}
-            count = _BATCH
+            count, spent = _BATCH, len(times)
+            if self._budget:  # which is for rivals: not for the current config, nor for one listed twice
+                spent = len({tried[place] for place in times} - {outcome.current})
         if not self._budget:  # what other searches have timed costs nothing to consider
             self._score([each for each in self._sampler.timed_before() if outcome.may_win(each)], False)
 

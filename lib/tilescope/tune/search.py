@@ -18,7 +18,7 @@ from tilescope.tune.profile import Profile, load_profile
 
 MAX_CASES = 1024  # buckets, or ways to store the cache, in one search
 MAX_CANDIDATES = 50_000  # that are priced at once
-SPAN = re.compile(r"\s*(\w+)\s*\.\.\s*(\w+)\s*")
+_SPAN = re.compile(r"\s*(\w+)\s*\.\.\s*(\w+)\s*")
 _Sizes = tuple[Annotated[int, Field(ge=1, le=MAX_DIMENSION)], ...]
 
 
@@ -63,6 +63,20 @@ def split_values(text: str) -> list[str]:
     return split_list(text)
 
 
+def read_span(name: str, text: str) -> tuple[int, int] | None:
+    """The ends of a range such as 32..256, if that is what the text is."""
+    if not (span := _SPAN.fullmatch(text)):
+        return None
+    low, high = (parse_integer(name, end) for end in span.groups())
+    if low > high:
+        raise InputError(f"the range {text.strip()[:60]} runs backwards; give the lower end first")
+    return low, high
+
+
+def powers_of_two(low: int, high: int) -> list[int]:
+    return [1 << power for power in range(high.bit_length()) if low <= 1 << power]
+
+
 def _values_text(values: Any) -> str:
     if isinstance(values, np.ndarray | np.generic):
         values = values.tolist()
@@ -71,9 +85,6 @@ def _values_text(values: Any) -> str:
 
 def _sizes(text: str) -> list[int]:
     """A list; or a range, which stands for its ends and the powers of two between them."""
-    if not (span := SPAN.fullmatch(text)):
-        return [parse_integer("a size", item) for item in split_values(text)]
-    low, high = (parse_integer("a size", end) for end in span.groups())
-    if low > high:
-        raise InputError(f"the range {text.strip()} runs backwards; give the lower end first")
-    return [low, *(1 << power for power in range(low.bit_length(), high.bit_length())), high]
+    if span := read_span("a size", text):
+        return [*span, *powers_of_two(*span)]
+    return [parse_integer("a size", item) for item in split_values(text)]

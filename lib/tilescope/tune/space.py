@@ -9,12 +9,11 @@ from tilescope.plan.columns import TUPLE_WIDTHS
 from tilescope.sim import resolve
 from tilescope.spec.errors import InputError
 from tilescope.spec.field_text import from_text, to_text
-from tilescope.spec.lengths import parse_integer
 from tilescope.spec.machine import Machine
 from tilescope.spec.problem import Attention, Matmul, Problem
 from tilescope.spec.schedule import AttentionOrder, MatmulOrder, Schedule
 from tilescope.tune.profile import MAX_VALUES, Knob, Operation
-from tilescope.tune.search import SPAN, split_values
+from tilescope.tune.search import powers_of_two, read_span, split_values
 
 Row = tuple[Any, ...]  # a value for each knob of a Space
 _SPLITS = ("split_kv", "split_k")
@@ -85,10 +84,9 @@ def listed_space(listed: Sequence[Schedule], fixed: Mapping[str, Any]) -> Space:
 
 def read_values(name: str, text: str, op: str, offered: list[Any]) -> list[Any]:
     """The values of a knob that a user typed. A range picks among those `offered`."""
-    if span := SPAN.fullmatch(text):
-        low, high = (parse_integer(name, end) for end in span.groups())
-        sizes = offered or [1 << power for power in range(high.bit_length())]
-        found = [size for size in sizes if isinstance(size, int) and low <= size <= high]
+    if span := read_span(name, text):
+        sizes = offered or powers_of_two(*span)
+        found = [size for size in sizes if isinstance(size, int) and span[0] <= size <= span[1]]
     else:
         items = text.split(";") if name in TUPLE_WIDTHS else split_values(text)
         found = [from_text(name, Schedule.model_fields[name], item) for item in items[: MAX_VALUES + 1]]

@@ -110,7 +110,7 @@ def _simulation(tuning: Tuning) -> Simulations | Simulation:
 def ties_text(outcome: Outcome) -> str:
     count = sum(map(outcome.entries, outcome.ties)) - 1
     if count < 1:
-        return "No other candidate comes close." if outcome.ties else ""
+        return "No other candidate ties with it." if outcome.ties else ""
     others = f"{count} other{'s' * (count > 1)}"
     if outcome.is_measured:
         return f"{others} cannot be told from it."
