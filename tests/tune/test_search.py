@@ -8,6 +8,7 @@ from tilescope.plan.buffers import check_buffers
 from tilescope.run.result import simulate_experiment
 from tilescope.sim import estimate, get_machine
 from tilescope.tune import ranking
+from tilescope.tune.candidates import read_candidates
 from tilescope.tune.cases import list_cases, profile_for
 from tilescope.tune.entry import find_rewrites, rank_case
 from tilescope.tune.heatmap import heatmap
@@ -166,3 +167,8 @@ def test_a_sharded_matmul_is_told_its_best_number_of_chunks():
     assert times[0].predicted_us < times[1].predicted_us
     with pytest.raises(ValueError, match="lies in its links"):
         ts.tune_experiment(ts.make_experiment(op="transfer", collective="all_gather", machine="a100"))
+
+
+def test_candidates_are_read_as_a_spreadsheet_saves_them(tmp_path):
+    (path := tmp_path / "tiles.csv").write_text('My tiles\r\n\r\nBLOCK_M,Tile N,l0\r\n64,"1,024",n/a\r\n')
+    assert read_candidates(path, {"block_m": "tile_m"}) == [ts.Schedule(tile_m=64, tile_n=1024)]

@@ -43,7 +43,7 @@ class ExpertLoad:
         return (
             f"{self.busy:,} of {len(self.rows):,} experts have rows, the busiest {self.imbalance:.1f} times "
             f"the mean. They fill {self.tiles.sum():,} row tiles of {self.tile_m}, with {self.padding:.0%} "
-            f"padding, and each weight in use is loaded {self.tiles.sum() / self.busy:.2g} times."
+            f"padding, and the weights in use are loaded {self.tiles.sum() / self.busy:.2f} times."
         )
 
 

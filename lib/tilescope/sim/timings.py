@@ -48,7 +48,6 @@ _USUAL = {
     ("attention", "dtype"): "a 16-bit cache",
     ("attention", "kv_heads"): "one for each query head (one in all for MLA)",
 }
-_EMPTY = ("na", "n/a", "nan", "none", "null", "auto")
 _HELD_OUT_ONE_IN = 4
 _PRICED_AT_ONCE = 2048  # rows; pricing takes about 15 kB for each
 
@@ -142,7 +141,7 @@ def _timings(table: Table) -> Timings:
     _refuse_misspelt(table)
     if not table.rows:
         raise InputError(f"{table.source} has a header but no rows; give one for each launch")
-    table = _with_empty_cells(table)
+    table = table.blanked(_COLUMNS)
     columns = {name: _column(table, name) for name in table.names if name in _FIELDS or name == _MEASURED}
     shape_names = [name for name in columns if name in _FIELDS and name not in Schedule.model_fields]
     schedule_names = [name for name in columns if name in Schedule.model_fields]
@@ -170,16 +169,6 @@ def _timings(table: Table) -> Timings:
     if (wrong := np.flatnonzero(measured <= 0)).size:
         raise table.error(wrong[0], f"{_MEASURED} is {measured[wrong[0]]:g}; give a positive time, or none")
     return Timings(problems, schedules, measured, _respelled(table, columns), _notes(table, unstated))
-
-
-def _with_empty_cells(table: Table) -> Table:
-    """Words such as "n/a" become empty cells, in the columns that are read."""
-    known = [name in _COLUMNS for name in table.names]
-    rows = [
-        ["" if ours and cell.lower() in _EMPTY else cell for ours, cell in zip(known, cells, strict=True)]
-        for cells in table.rows
-    ]
-    return replace(table, rows=rows)
 
 
 def _notes(table: Table, unstated: set[tuple[str, str]]) -> tuple[str, ...]:
@@ -230,18 +219,12 @@ def _column(table: Table, name: str) -> list[str]:
             names=(name,),
             rows=[[""] if listed else [cell] for cell, listed in zip(cells, is_list, strict=True)],
         )
-        numbers = _plain_numbers(singles, name, whole=True)
+        numbers = singles.plain_numbers(name, whole=True)
         return [
             cell if listed else number for cell, listed, number in zip(cells, is_list, numbers, strict=True)
         ]
     is_number = tuple not in parts and (int in parts or float in parts)
-    return _plain_numbers(table, name, whole=int in parts) if is_number else cells
-
-
-def _plain_numbers(table: Table, name: str, whole: bool) -> list[str]:
-    numbers = table.numbers(name, whole)
-    spelled = {number: "" if number is None else f"{number:.15g}" for number in set(numbers)}
-    return [spelled[number] for number in numbers]
+    return table.plain_numbers(name, whole=int in parts) if is_number else cells
 
 
 def _problem(cells: dict[str, str]) -> Problem:

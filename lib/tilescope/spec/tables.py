@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilescope.spec.errors import InputError
 from tilescope.spec.reading import FilePath, about, decode_text, plain_name, read_bytes
@@ -15,6 +15,7 @@ MAX_TABLE_BYTES = 1 << 25
 MAX_TABLE_LINES = 1 << 22
 MAX_TABLE_CELLS = 1 << 26  # with those that short rows leave out
 _SEPARATORS = ",;\t|"
+_EMPTY = ("na", "n/a", "nan", "none", "null", "auto")
 _TITLE_LINES = 50  # searched for the header
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,. '\u00a0\u202f])\d{3}(\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _COMMENT = re.compile(r"#(?!##+$|(DIV/0!|N/A|VALUE!|REF!|NAME\?|NUM!|NULL!)$)")  # not a spreadsheet's error
@@ -38,6 +39,24 @@ class Table:
         """A column's cells; all empty if there is no such column."""
         place = self.names.index(name) if name in self.names else None
         return ["" if place is None else row[place] for row in self.rows]
+
+    def blanked(self, names: Collection[str]) -> "Table":
+        """Words such as "n/a" become empty cells, in the columns of these names."""
+        chosen = [name in names for name in self.names]
+        rows = [
+            [
+                "" if ours and cell.lower() in _EMPTY else cell
+                for ours, cell in zip(chosen, cells, strict=True)
+            ]
+            for cells in self.rows
+        ]
+        return replace(self, rows=rows)
+
+    def plain_numbers(self, name: str, whole: bool) -> list[str]:
+        """`numbers` as text again, with no thousands mark and with a decimal point."""
+        numbers = self.numbers(name, whole)
+        spelled = {number: "" if number is None else f"{number:.15g}" for number in set(numbers)}
+        return [spelled[number] for number in numbers]
 
     def error(self, row: int, message: object) -> InputError:
         return InputError(f"{self.source}, line {self.lines[row]}: {message}")

@@ -1,7 +1,6 @@
 """A kernel profile: the knobs that a target kernel really has, under its own names."""
 
 import os
-import tomllib
 from functools import cache
 from itertools import product
 from math import prod
@@ -12,6 +11,7 @@ from pydantic import model_validator
 
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.machine import MachineKind
+from tilescope.spec.reading import about, check_size, check_version, parse_toml, plain_keys, read_bytes
 from tilescope.spec.schedule import Schedule
 from tilescope.spec.step_fields import schedule_fields
 from tilescope.spec.value import Value, knob
@@ -112,22 +112,15 @@ def load_profile(source: str | os.PathLike[str]) -> Profile:
     path = Path(source).expanduser()
     if path.suffix.lower() != ".toml" and not path.exists():
         raise InputError(f"unknown profile {name[:60]!r}: {suggest(name, profile_names())}")
-    try:
-        with path.open("rb") as file:
-            return parse_profile(file.read(MAX_PROFILE_BYTES + 1), os.fspath(source))
-    except OSError as error:
-        raise InputError(f"cannot read {source}: {error.strerror}") from None
+    return parse_profile(read_bytes(source, MAX_PROFILE_BYTES), os.fspath(source))
 
 
 def parse_profile(content: bytes, source: str) -> Profile:
-    if len(content) > MAX_PROFILE_BYTES:
-        raise InputError(f"{source} is over {MAX_PROFILE_BYTES >> 20} MiB, so it is not a kernel profile")
-    try:
-        return Profile(**tomllib.loads(content.decode("utf-8-sig")))
-    except UnicodeDecodeError:
-        raise InputError(f"{source} is not UTF-8 text; save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{source}: {error}") from None
+    with about(source):
+        check_size(len(content), MAX_PROFILE_BYTES)
+        fields = plain_keys(parse_toml(content))
+        check_version(fields.get("version"), 1)
+        return Profile(**fields | {"version": 1})
 
 
 @cache

@@ -21,8 +21,11 @@ def schedule_key(schedule: Schedule) -> str:
 
 
 def problem_key(experiment: Experiment) -> str:
-    """Everything but the schedule and the simulated machine."""
-    fields = experiment.model_dump(mode="json", exclude={"schedule", "tiles", "machine"})
+    """Everything but the schedule and the simulated machine. A field added later leaves it as it was."""
+    fields = experiment.model_dump(
+        mode="json", exclude={"schedule", "tiles", "machine"}, exclude_defaults=True
+    )
+    fields["problem"] = {"op": experiment.problem.op} | fields.get("problem", {})
     if experiment.tensors:
         status = os.stat(os.path.expanduser(experiment.tensors))
         fields["tensors"] = [os.path.abspath(experiment.tensors), status.st_size, status.st_mtime_ns]

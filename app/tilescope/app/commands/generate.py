@@ -17,6 +17,7 @@ from tilescope.serving.sampling import Sampling
 from tilescope.serving.session import Frame, Generating, Session
 from tilescope.serving.settings import Policy
 from tilescope.spec.errors import InputError
+from tilescope.spec.saving import check_writable
 
 if TYPE_CHECKING:
     Flags = Any
@@ -80,6 +81,8 @@ def generate(
     ):
         if wrong:
             raise InputError(message)
+    if save_qkv:
+        check_writable(save_qkv)
     session = Session(open_checkpoint(model), open_checkpoint(draft_model) if draft_model else None)
     passage, calibration = sample_texts()
     if save_qkv or quality:

@@ -159,6 +159,10 @@ def tune(
         options["knobs"] = knobs
     if exports and exports.table and not options.keys() & {"batches", "lengths", "session"}:
         raise InputError("--table needs buckets; give --batches, --lengths or both")
+    if exports and exports.triton and not options.keys() & {"profile", "session"}:
+        raise InputError(
+            "--triton needs a Triton kernel's knobs; give --profile triton-matmul or triton-paged"
+        )
     for path in _given(exports).values():
         check_writable(path)
     experiment = None
