@@ -228,6 +228,17 @@ def test_a_visitor_cannot_enter_anothers_session(tab):
     assert owner.find("tile_kv")["value"] == "48" != other.find("tile_kv")["value"]
 
 
+def test_tuning_sessions_are_a_visitors_own(tab):
+    owner = opened(tab, "/tune/", "v=1&op=matmul&m=16&n=64&k=64&dtype=f16&machine=a100")
+    for key, value in (("session", "private-session"), ("start", None)):
+        tab.run(owner.use(key, value))
+    tab.run(owner.until(lambda: "private-session (finished)" in str(owner.find("sessions"))))
+    (again := tab()).cookie = owner.cookie
+    tab.run(again.open("/tune/"))
+    assert "private-session" in str(again.find("sessions"))
+    assert "private-session" not in str(opened(tab, "/tune/").blocks())
+
+
 def test_answers_outlast_a_reload_and_are_a_browsers_own(tab):
     first = opened(tab, "/learn/", "page=1")
     tab.run(first.use("exercise1.shape", "64 × 64"))

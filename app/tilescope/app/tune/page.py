@@ -14,6 +14,7 @@ from tilescope.app.tune.preview import preview
 from tilescope.app.tune.results import VIEWS, Results
 from tilescope.app.tune.running import Run
 from tilescope.app.tune.settings import Settings, TuneSidebar, tuned_op
+from tilescope.app.visitors import tuning_store
 from tilescope.app.wording import counted, micro, sentence, time_text
 from tilescope.app.workbench.editor import Editor
 from tilescope.plan.tile_map import Place
@@ -39,6 +40,7 @@ class TunePage(LivePage):
 
     def __init__(self, link: str = "") -> None:
         super().__init__()
+        self._store = tuning_store(self.visitor)
         self.editor, self.settings = Editor(), Settings()
         self.editor.open(make_experiment(model="llama-3.1-8b", batch=2, kv_len=1500))
         self._desk = Desk(self.jobs, self.editor.change, self.editor.start_from, Place())
@@ -97,8 +99,9 @@ class TunePage(LivePage):
         if self._run:
             self._run.stop()
         self._run = Run(
-            self.editor.experiment, self._search, self.settings.session, self._redraw, timings, fresh
-        )
+            self.editor.experiment, self._search, self.settings.session, self._redraw, timings, fresh,
+            store=self._store, owner=self.jobs,
+        )  # fmt: skip
 
     def _redraw(self) -> None:
         self._drawn.clear()
@@ -108,7 +111,7 @@ class TunePage(LivePage):
     def _resume(self, name: str) -> None:
         if not name:
             return
-        with Store() as store:
+        with Store(self._store) as store:
             stored = store.session(name)
         if stored.own_kernel:
             raise InputError(
@@ -164,6 +167,7 @@ class TunePage(LivePage):
             kept = counted(tuning.new_samples + tuning.reused_samples if tuning else 0, "sample")
             return self._offer(f"Stopped, with {kept} kept", label="Resume")
         words = f"{wording.headline(tuning)} {wording.disturbance(tuning) or wording.verdict(tuning)}"
+        words += " It was timed beside others' work." * (run.crowded and tuning.is_measured)
         hint = "Takes new samples, whatever the store holds"
         again = button("fresh", "Measure again", partial(self._start, fresh=True), hint)
         can_repeat = is_measured_here(self.editor.experiment)
@@ -214,8 +218,8 @@ class TunePage(LivePage):
 
     def _draw_toolbar(self) -> list[Block | None]:
         labels = {"": "Sessions…"}
-        if default_store().exists():
-            with Store() as store:
+        if (self._store or default_store()).exists():
+            with Store(self._store) as store:
                 labels |= {
                     each.name: f"{each.name} ({each.state})" for each in store.sessions()[:_MOST_SESSIONS]
                 }

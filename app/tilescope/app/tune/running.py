@@ -5,7 +5,9 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from pathlib import Path
 
+from tilescope.app.crowding import computing
 from tilescope.sim.timings import Timings
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment import Experiment
@@ -26,9 +28,10 @@ class Run:
 
     def __init__(
         self, experiment: Experiment, search: Search, session: str, redraw: Callable[[], None],
-        timings: Timings | None = None, fresh: bool = False,
+        timings: Timings | None = None, fresh: bool = False, store: Path | None = None, owner: object = None,
     ) -> None:  # fmt: skip
         self.experiment, self.search, self._redraw = experiment, search, redraw
+        self._store, self._owner, self.crowded = store, owner, False
         self.tuning: Tuning | None = None
         self.state, self.error = "running", ""
         self.stage, self.share = "Starting", 0.0
@@ -44,7 +47,7 @@ class Run:
                 while not _turn.acquire(timeout=POLL_SECONDS):
                     self._report("Waiting for another tab's search", 0.0)
                 stack.callback(_turn.release)
-                store, bench = stack.enter_context(Store()), None
+                store, bench = stack.enter_context(Store(self._store)), None
                 if timings is None and is_measured_here(self.experiment):
                     bench = stack.enter_context(closing(ProcessBench(None, self.search.timeout)))
                 tuner = Tuner(
@@ -57,7 +60,9 @@ class Run:
                     fresh=fresh,
                 )
                 self.tuning = tuner.tuning
-                tuner.run(self._report)
+                with computing(self._owner) as work:
+                    tuner.run(self._report)
+                self.crowded = work.crowded
             self.state = "finished"
         except Stopped:
             self.state = "stopped"
