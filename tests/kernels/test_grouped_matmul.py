@@ -9,6 +9,7 @@ from tilescope.spec.formats import FORMATS
 
 ROWS = (0, 1, 4, 0, 5, 17, 3, 0)  # none, and under, at and over a tile of 4; one takes the body for many rows
 TILES = [None, ts.Schedule(tile_m=4, tile_n=16, tile_k=32, split_k=64, order="columns", swizzle=2)]
+TILES += [TILES[1].replace(tile_m=17)]  # one row tile each, so a plan for equal experts is adapted
 
 
 @pytest.mark.parametrize("isa", ts.isas())
@@ -51,6 +52,15 @@ def test_the_trace_the_plan_and_the_simulator_count_the_same_tasks():
         found = simulate(problem.replace(dtype="f16"), ts.Schedule(tile_m=16, tile_n=64, split_k=0), machine)
         assert (found.breakdown.tasks, found.flops) == (6, 2 * 30 * 37 * 75)
         assert found.roofline.bytes == 2 * (30 * 75 + 5 * 37 * 75 + 30 * 37)
+
+
+@pytest.mark.parametrize("schedule", TILES)
+def test_a_plan_that_is_used_again_has_the_tasks_of_this_routing(schedule):
+    for rows in (ROWS, ROWS[::-1], (17, 0, 0, 2, 2, 9, 0, 1)):
+        with ts.record_trace() as traces:
+            ts.matmul(np.ones((sum(rows), 75)), np.ones((8, 37, 75)), schedule=schedule, expert_rows=rows)
+        plan = plan_grid(ts.Matmul(expert_rows=rows, n=37, k=75, dtype="f32"), schedule)
+        assert traces[0].tasks.tolist() == plan.tasks().tolist()
 
 
 def test_equal_experts_cost_what_a_batch_does():

@@ -24,7 +24,7 @@ def as_array(name: str, given: Any) -> Array:
     try:
         if not hasattr(given, "detach"):
             return np.asarray(given)
-        tensor = given.detach()
+        tensor = given.detach() if getattr(given, "requires_grad", True) else given
         if stored := _TORCH_ONLY.get(str(tensor.dtype)):
             torch = sys.modules["torch"]
             bits = tensor.view(torch.int16 if stored.bits == 16 else torch.int8)

@@ -22,17 +22,25 @@ class GridWaves:
     def __iter__(self) -> Iterator[Wave]:
         return iter(self._only_wave or self._expand())
 
-    def on_experts(self, experts: Array) -> Iterator[Wave]:
-        """The same tasks, with the plan's i-th expert replaced by experts[i]."""
+    def on_experts(self, experts: Array, heights: Array | None = None) -> Iterator[Wave]:
+        """The same tasks, with the plan's i-th expert replaced by experts[i].
+
+        If the plan gives each expert one row tile, `heights` may replace their rows too.
+        """
         for wave in self:
-            tasks = wave.tasks.copy()
-            tasks["batch"] = experts[tasks["batch"]]
-            yield self._wave(tasks)
+            tasks, changed = wave.tasks.copy(), {}
+            place = wave.tasks["batch"]
+            tasks["batch"] = experts[place]
+            if heights is not None:
+                ends = heights.cumsum()
+                tasks["rows"], tasks["row"] = heights[place], (ends - heights)[place]
+                changed["rows"] = ends.item(-1)
+            yield self._wave(tasks, **changed)
 
     def _expand(self) -> Iterator[Wave]:
         for begin in range(0, self._plan.task_count, self._wave_tasks):
             yield self._wave(self._plan.tasks(begin, begin + self._wave_tasks))
 
-    def _wave(self, tasks: Array) -> Wave:
-        fields = self._fields | {"tasks": ffi.from_buffer(_TASKS, tasks), "task_count": len(tasks)}
+    def _wave(self, tasks: Array, **changed: int) -> Wave:
+        fields = self._fields | changed | {"tasks": ffi.from_buffer(_TASKS, tasks), "task_count": len(tasks)}
         return Wave(tasks, ffi.new(self._struct, fields))

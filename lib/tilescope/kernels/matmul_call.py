@@ -26,6 +26,7 @@ from tilescope.spec.schedule import Schedule
 
 _INT8, _INT32 = np.dtype(np.int8), np.dtype(np.int32)
 _SAFE_INPUTS = 131_000  # a sum of this many products of int8 values fits int32, even with a step's rounding
+_FEW_EXPERT_ROWS = 32  # with more, planning anew costs little beside the call. No default tile is lower
 _WAVE_WORK = 4e10  # multiply-adds for each thread between two chances to hear Ctrl-C
 
 Shape = tuple[int, ...]
@@ -39,16 +40,19 @@ class _Launch(NamedTuple):
     shape: tuple[int, int, int, int]  # of the result: splits, batch, M, N
     threads: int
     experts: Array | None = None  # those that have rows; the waves were planned for them alone
+    heights: Array | None = None  # their rows, if the waves were planned for as many as the busiest has
 
     def run(self, kernel: Any, *arguments: Any) -> None:
-        waves = self.waves if self.experts is None else self.waves.on_experts(self.experts)
+        waves = self.waves if self.experts is None else self.waves.on_experts(self.experts, self.heights)
         native.run_waves(kernel, waves, *arguments)
 
 
-def _launch(x_shape: Shape, w_shape: Shape, expert_rows: ExpertRows, *settings: Any) -> _Launch:
-    """In decode each call routes anew, but the counts of the busy experts repeat, and so can their plan."""
+def _launch(
+    x_shape: Shape, w_shape: Shape, expert_rows: ExpertRows, schedule: Schedule | None, *settings: Any
+) -> _Launch:
+    """Each decode call routes anew, but one plan serves all with as many busy experts and as many rows."""
     if expert_rows is None:
-        return _planned(x_shape, w_shape, None, *settings)
+        return _planned(x_shape, w_shape, None, schedule, *settings)
     if len(x_shape) != 2 or w_shape != (len(expert_rows), *w_shape[-2:-1], x_shape[-1]):
         raise InputError(
             f"x is {x_shape} and w is {w_shape}, but with {len(expert_rows)} expert_rows they must be "
@@ -56,8 +60,14 @@ def _launch(x_shape: Shape, w_shape: Shape, expert_rows: ExpertRows, *settings: 
         )
     busy = [expert for expert, rows in enumerate(expert_rows) if rows] or [0]
     counts = tuple(filter(None, expert_rows)) or (0,)
-    waves, shape, threads, _ = _planned(x_shape, (len(busy), *w_shape[1:]), counts, *settings)
-    return _Launch(waves, shape, threads, np.array(busy, np.int32))
+    experts, w_shape, most = np.array(busy, np.int32), (len(busy), *w_shape[1:]), max(counts)
+    is_few = most <= min(_FEW_EXPERT_ROWS, (schedule and schedule.tile_m) or most)
+    if is_few and 0 < min(counts) < most and sum(counts) == x_shape[0]:
+        even = _planned((len(busy) * most, x_shape[1]), w_shape, (most,) * len(busy), schedule, *settings)
+        shape = (*even.shape[:2], x_shape[0], even.shape[3])
+        return _Launch(even.waves, shape, even.threads, experts, np.array(counts, np.int32))
+    waves, shape, threads, *_ = _planned(x_shape, w_shape, counts, schedule, *settings)
+    return _Launch(waves, shape, threads, experts)
 
 
 @lru_cache(maxsize=256)
@@ -65,8 +75,8 @@ def _planned(
     x_shape: Shape,
     w_shape: Shape,
     expert_rows: ExpertRows,
-    dtype: Any,
     schedule: Schedule | None,
+    dtype: Any,
     threads: int,
     exact: bool,
     transposed: bool,
@@ -121,7 +131,7 @@ class PlainCall:
             w = contiguous(w, dtype)
         transposed = w.ndim > 1 and w.strides[-1] != w.itemsize and w.shape[-1] > 1
         self._launch = _launch(
-            x.shape, w.shape, expert_rows, FLOAT_FORMATS[dtype], schedule, threads, False, transposed
+            x.shape, w.shape, expert_rows, schedule, FLOAT_FORMATS[dtype], threads, False, transposed
         )
         plane = ffi.new("ts_plane *")
         plane.codes, plane.format = pointer(w), FORMAT_CODES[FLOAT_FORMATS[dtype]]
@@ -154,7 +164,7 @@ class PackedCall:
         integer = are_codes or activations is not None
         exact = are_codes and w._plain_codes and scale is None and zero is None
         dtype = f"w{w.bits}a{8 if integer else 16}"
-        self._launch = launch = _launch(x.shape, w.shape, expert_rows, dtype, schedule, threads, exact, False)
+        self._launch = launch = _launch(x.shape, w.shape, expert_rows, schedule, dtype, threads, exact, False)
         row_shape, rows = x.shape[:-1], x.size // x.shape[-1]
 
         given = scale is not None
