@@ -56,7 +56,7 @@ class Cluster(Benches):
         try:
             from distributed import Client
         except ModuleNotFoundError:
-            raise InputError("cluster needs Dask; install it with pip install 'tilescope[cluster]'") from None
+            raise InputError("cluster needs Dask; install it with pip install distributed") from None
         connect: Any = Client
         try:
             self._client = connect(address, timeout=_CONNECT_SECONDS, set_as_default=False)
