@@ -260,7 +260,9 @@ def test_a_slow_run_shows_no_old_result_and_can_be_stopped(visit):
 
 def test_a_killed_worker_leaves_the_page_working(visit):
     page = visit(SLOW, wait=False)
-    page.until(lambda: page.bench.jobs.running.stage not in ("Waiting for a worker", "Starting"))
+    page.until(
+        lambda: page.bench.jobs.running.stage not in ("About to start", "Waiting for a worker", "Starting")
+    )
     for worker in shared_workers().workers:
         if worker.pid:
             os.kill(worker.pid, signal.SIGKILL)

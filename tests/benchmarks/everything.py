@@ -97,11 +97,12 @@ ARM = """(parts) => {
   const has = (selector) => parts.some((part) => part.matches(selector) || part.querySelector(selector));
   const answered = () =>
     has(".panel") ? !has("[aria-busy=true], .plot:not([data-traces])") : text() !== before;
+  const mine = (window.armed = {}); // an earlier action's watch ends, or they would pile up in each frame
   const frame = () => new Promise(requestAnimationFrame);
   const until = async (condition, start) => {
     do {
       if (await frame() - start > 300_000) throw Error("the page did not answer");
-    } while (!condition());
+    } while (!condition() && window.armed === mine);
     await frame();
     return performance.now() - start;
   };

@@ -121,6 +121,7 @@ def test_the_reference_is_the_same_in_blocks_of_any_size(fields, monkeypatch):
     case = prepared.prepare(make_experiment(**fields, q_len=5, kv_len=90, alibi="left", sinks=True)).case
     whole = case.expect()
     monkeypatch.setattr("tilescope.check.expect._BLOCK", 1)
+    monkeypatch.setattr("tilescope.check.expect._SCORE_BLOCK", 1)
     monkeypatch.setattr("tilescope.check.expect.FEWEST_SCORE_ROWS", 3)
     in_blocks = case.expect()
     for name in ("exact", "stored", "tolerance", "lse", "lse_tolerance"):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tilescope.app import interrupts
+from tilescope.run.blas import ONE_BLAS_THREAD
 from tilescope.spec.errors import InputError, misspelling_of, suggest
 
 if TYPE_CHECKING:
@@ -59,6 +60,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if arguments is None:
             interrupts.watch_for_interrupts()
+            if sys.argv[1:2] != ["tune"]:  # which may run the user's kernel
+                os.environ.update({**ONE_BLAS_THREAD, **os.environ})
             if isinstance(sys.stdout, io.TextIOWrapper):
                 sys.stdout.reconfigure(errors="replace")  # the locale may have no place for a file's name
         return _run(sys.argv[1:] if arguments is None else list(arguments))

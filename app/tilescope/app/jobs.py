@@ -1,8 +1,10 @@
 """Slow work for a page, which has one job at a time."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import wait
+from math import inf
 from typing import Any, TypeVar
 
 from tilescope.app.workers import Job, shared_workers
@@ -12,11 +14,16 @@ __all__ = ["QUICK_US", "Job", "Jobs"]
 _Value = TypeVar("_Value")
 QUICK_US = 10_000  # on a kernel this quick, a view starts further runs without being asked
 _REMEMBERED = 12  # jobs of a page
-_PATIENCE_SECONDS = 0.2  # a job this quick is waited for, so that the page is drawn once, with its result
+_PATIENCE_SECONDS = 0.12  # a job this quick is waited for, so that the page is drawn once, with its result
+_HOLD_SECONDS = 0.3  # that a browser may need to receive and draw a page
 
 
 class Jobs:
     """While a page is drawn, its views `ask` for what they need. What no view asked for is dropped.
+
+    A job that is expected to be slow is held until the page has been drawn, though for no more than half the
+    time that it takes. The drawing and its timings then each have the cores alone, and a slider that is
+    dragged on starts no runs.
 
     Results are kept by their exact arguments, so none can be shown for another experiment.
     """
@@ -27,7 +34,8 @@ class Jobs:
         self._asked: list[Job[Any]] = []  # in the drawing under way
         self._shown: list[Job[Any]] = []  # in the last whole drawing
         self._started: Job[Any] | None = None
-        self._slow: set[Any] = set()  # functions whose last job outlasted our patience
+        self._held: threading.Timer | None = None  # launches that one; it runs once the drawing is finished
+        self._seconds: dict[object, float] = {}  # of each function's last slow job; inf if it did not end
 
     @property
     def running(self) -> Job[Any] | None:
@@ -46,7 +54,7 @@ class Jobs:
         self._known[job] = self._known.pop(job, request)  # at the end, so that it is forgotten last
         if len(self._known) > _REMEMBERED:
             del self._known[next(iter(self._known))]
-        if job.pending and not job.ended and self.running not in self._asked:
+        if job.pending and job is not self._started and self.running not in self._asked:
             self._drop_running()
             self._start(job, function)
         self._asked.append(job)
@@ -56,6 +64,9 @@ class Jobs:
         if self.running not in self._asked:
             self._drop_running()
         self._shown, self._asked = self._asked, []
+        held, self._held = self._held, None
+        if held:
+            held.start()
 
     def stop(self) -> None:
         """Also the jobs that wait behind the running one. They stay stopped until `retry`."""
@@ -77,17 +88,32 @@ class Jobs:
         return job
 
     def _start(self, job: Job[Any], function: object) -> None:
-        def note_if_quick() -> None:
-            if job.value is not None:
-                self._slow.discard(function)
+        self._started = job
+        if (seconds := self._seconds.get(function, 0)) > _PATIENCE_SECONDS:
+            job.stage = "About to start"
+            self._held = threading.Timer(min(seconds / 2, _HOLD_SECONDS), self._launch, [job, function, 0])
+            self._held.daemon = True
+        else:
+            self._launch(job, function, _PATIENCE_SECONDS)
 
-        self._started, ended = job, shared_workers().start(job)
-        if function in self._slow or wait([ended], _PATIENCE_SECONDS).not_done:
-            self._slow.add(function)
-            ended.add_done_callback(lambda _: self._on_done())
-            threading.Timer(_PATIENCE_SECONDS, note_if_quick).start()
+    def _launch(self, job: Job[Any], function: object, patience: float) -> None:
+        """If the job outlasts the `patience`, the page is drawn again when it ends."""
+        if not job.pending:
+            return
+        started = time.monotonic()
+
+        def report_end(_: object) -> None:
+            if not job.stopped:
+                self._seconds[function] = time.monotonic() - started
+            if job in self._known:  # no page shows one that was dropped
+                self._on_done()
+
+        ended = shared_workers().start(job)
+        if not patience or wait([ended], patience).not_done:
+            self._seconds[function] = inf
+            ended.add_done_callback(report_end)
 
     def _drop_running(self) -> None:
         if job := self.running:
-            shared_workers().stop(job)
             self._known.pop(job, None)
+            shared_workers().stop(job)

@@ -1,7 +1,7 @@
 """The Workbench's views and the tuner's, as a widget for Jupyter or a marimo notebook."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import plotly.graph_objects as go
 import plotly.io
@@ -15,13 +15,12 @@ from tilescope.app.views.catalogue import views_of
 from tilescope.app.views.summary import summary
 from tilescope.app.wording import sentence
 from tilescope.app.workbench.editor import Editor
+from tilescope.app.workers import shared_workers
 from tilescope.run.result import Result
 from tilescope.spec.errors import InputError, suggest
 from tilescope.spec.experiment import Experiment
 from tilescope.tune.tuning import Tuning
 from tilescope.tune.wording import headline
-
-_Value = TypeVar("_Value")
 
 
 def show(subject: Experiment | Result | Tuning, view: str | None = None, part: str | None = None) -> "Views":
@@ -102,15 +101,12 @@ class _AwaitedJobs(Jobs):
     def __init__(self) -> None:
         super().__init__(on_done=lambda: None, on_progress=lambda: None)
 
-    def ask(self, function: Callable[..., _Value], /, *arguments: Any, **options: Any) -> Job[_Value]:
+    def _start(self, job: Job[Any], function: object) -> None:
         try:
-            job = super().ask(function, *arguments, **options)
-            if job.ended:
-                job.ended.result()
+            shared_workers().start(job).result()
         except KeyboardInterrupt:
             self.stop()
             raise
-        return job
 
 
 def _within(blocks: Iterable[Block]) -> Iterator[Block]:

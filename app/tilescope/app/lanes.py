@@ -20,6 +20,7 @@ _LEGEND = {
     "vector": "vector maths", "store": "store", "link": "link", "overhead": "overhead",
     "partial": "more tasks", "empty": "not drawn",
 }  # fmt: skip
+_SENT = ("lane", "start_us", "duration_us", "kv_tile", "kind", "critical", "task", "wait", "operation")
 _NOT_PIPES = ("tasks", "chip", "cores", "link")
 
 
@@ -39,9 +40,11 @@ def timeline_block(
         cores = np.array([lane.core for lane in drawn.lanes])
         kept &= np.isin(cores, cores[drawn.lane[drawn.critical]])
     hidden = _hidden_slices(drawn)
-    slices = np.concatenate([drawn.slices, hidden])
-    slices = slices[kept[slices["lane"]]]
-    slices["lane"] = (kept.cumsum() - 1)[slices["lane"]]
+    slices = {name: np.concatenate([drawn.slices[name], hidden[name]]) for name in _SENT}
+    if not kept.all():
+        shown = kept[slices["lane"]]
+        slices = {name: column[shown] for name, column in slices.items()}
+        slices["lane"] = (kept.cumsum() - 1)[slices["lane"]]
     lanes = [
         (lane.pipe, "")
         if lane.core == NONE
@@ -96,13 +99,14 @@ def _hidden_slices(drawn: Timeline) -> NDArray[Any]:
     """Where a long timeline leaves a slot's pipes out, they must not look idle."""
     if not drawn.left_out:
         return drawn.slices[:0]
-    slot_of_lane = np.unique([lane[:2] for lane in drawn.lanes], axis=0, return_inverse=True)[1].ravel()
+    slots: dict[tuple[int, int], int] = {}
+    slot_of_lane = np.array([slots.setdefault((lane.core, lane.slot), len(slots)) for lane in drawn.lanes])
     is_pipe = np.array([lane.pipe not in _NOT_PIPES for lane in drawn.lanes])
     shape = slot_of_lane.max() + 1, len(drawn.operations)
     begins, ends = np.full(shape, np.inf), np.zeros((2, *shape))  # the ends of tasks, then of pipes
-    where = slot_of_lane[drawn.lane], drawn.operation
-    np.minimum.at(begins, where, drawn.start_us)
-    np.maximum.at(ends, (is_pipe[drawn.lane].astype(int), *where), drawn.start_us + drawn.duration_us)
+    where = slot_of_lane[drawn.lane] * shape[1] + drawn.operation  # flat, for which `at` has a fast path
+    np.minimum.at(begins.ravel(), where, drawn.start_us)
+    np.maximum.at(ends.ravel(), where + is_pipe[drawn.lane] * begins.size, drawn.start_us + drawn.duration_us)
     start, end = np.maximum(ends[1], begins)[slot_of_lane], ends[0][slot_of_lane]  # [lane, operation]
     lane, operation = np.nonzero(is_pipe[:, None] & (end - start > drawn.end_us / 500))
     slices = _slices("hidden", lane, start[lane, operation], end[lane, operation])
@@ -110,10 +114,12 @@ def _hidden_slices(drawn: Timeline) -> NDArray[Any]:
     return slices
 
 
-def _packed(slices: NDArray[Any], lanes: list[tuple[str, str]]) -> dict[str, Any]:
-    slices = slices[np.lexsort((slices["start_us"], slices["lane"]))]
+def _packed(given: Any, lanes: list[tuple[str, str]]) -> dict[str, Any]:
+    """`given` has a column for each of _SENT. NumPy moves columns many times as fast as whole records."""
+    order = np.lexsort((given["start_us"], given["lane"]))
+    slices = {name: given[name][order] for name in _SENT}
     kinds = list(_KINDS.values())
-    present = {kinds[kind][1] for kind in np.unique(slices["kind"])}
+    present = {kinds[kind][1] for kind in np.flatnonzero(np.bincount(slices["kind"]))}
     return {
         "lanes": lanes,
         "laneStarts": np.searchsorted(slices["lane"], np.arange(len(lanes) + 1)).astype(np.int32),

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import tempfile
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,7 @@ from tilescope.spec.reading import about, decode_text
 
 STATIC = Path(__file__).with_name("static")
 _MOST_EVENTS = 256  # in a batch, which holds what one person did while the last was answered
+_LARGE_ARRAY_BYTES = 1 << 15  # larger ones travel deflated: a long timeline shrinks twentyfold
 _SCRIPTS = (
     "dom",
     "canvas",
@@ -104,7 +106,11 @@ class Panel(anywidget.AnyWidget):
                 return {"type": thing.type, "key": thing.key, "live": bool(thing.on), **thing.fields}
             if isinstance(thing, np.ndarray):
                 content = thing.tobytes()
-                arrays[digest := hashlib.sha1(content, usedforsecurity=False).hexdigest()] = content
+                digest = hashlib.sha1(content, usedforsecurity=False).hexdigest()
+                if len(content) > _LARGE_ARRAY_BYTES:
+                    digest += ".deflated"
+                    content = self.arrays.get(digest) or zlib.compress(content, level=1)
+                arrays[digest] = content
                 return {"array": digest, "dtype": thing.dtype.name}
             return thing.item()
 

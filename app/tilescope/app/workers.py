@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, Generic, TypeVar
 
 from tilescope.app.crowding import computing
+from tilescope.run.blas import ONE_BLAS_THREAD
 from tilescope.run.worker import Worker
 
 _Value = TypeVar("_Value")
@@ -51,7 +52,7 @@ class Workers:
     """
 
     def __init__(self, processes: int = _PROCESSES) -> None:
-        self.workers = [Worker() for _ in range(processes)]
+        self.workers = [Worker(defaults=ONE_BLAS_THREAD) for _ in range(processes)]
         self._idle: dict[Worker, object] = dict.fromkeys(self.workers)  # each with the owner of its last job
         self._waiting: list[Job[Any]] = []
         self._running: dict[Job[Any], float] = {}  # when each started, in that order

@@ -16,7 +16,8 @@ from tilescope.kernels.arrays import Array
 from tilescope.plan.tiling import Ints
 from tilescope.spec.problem import Matmul
 
-_BLOCK = 1 << 20  # elements of K, or scores, that are worked on at once
+_BLOCK = 1 << 20  # elements of K that are worked on at once
+_SCORE_BLOCK = 1 << 19  # scores, likewise; with more, each temporary is fresh memory from the system
 FEWEST_SCORE_ROWS = 32  # however many the keys: with fewer, the time goes into reading them again and again
 
 Originals = Callable[[int], tuple[Array, Array]]
@@ -139,7 +140,7 @@ def _with_zero_point(values: Array, has_zero_point: bool) -> Array:
 def _score_blocks(tokens: int, kv_heads: slice, group: int, keys: int) -> list[tuple[slice, slice]]:
     """The tokens and query heads whose scores are worked out together. Only a lone KV head's group is cut."""
     first, last = kv_heads.start * group, kv_heads.stop * group
-    rows = max(_BLOCK // max(keys, 1), FEWEST_SCORE_ROWS)
+    rows = max(_SCORE_BLOCK // max(keys, 1), FEWEST_SCORE_ROWS)
     heads = min(group, rows) if last - first == group else last - first
     step = max(rows // heads, 1)
     return [

@@ -1,11 +1,12 @@
 """Runs slow work in a long-lived process, so that it can be stopped and a crash ends nothing else."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, Self, TypeVar
@@ -27,8 +28,9 @@ class Worker:
     Work stops at its next progress report. If none comes within `grace` seconds, the process is replaced.
     """
 
-    def __init__(self, grace: float = 2.0) -> None:
-        self._grace = grace
+    def __init__(self, grace: float = 2.0, defaults: Mapping[str, str] | None = None) -> None:
+        """`defaults` are for variables that this process's environment does not set."""
+        self._grace, self._defaults = grace, defaults or {}
         self._lock = threading.RLock()
         self._process: subprocess.Popen[str] | None = None
         self._number = 0  # of the newest request
@@ -102,6 +104,7 @@ class Worker:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tilescope.run.worker_main"],
                 stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True,
+                env={**self._defaults, **os.environ},
             )  # fmt: skip
             threading.Thread(target=self._listen, args=(self._process,), daemon=True).start()
         with suppress(BrokenPipeError):  # it has just died, and `_listen` will send this again

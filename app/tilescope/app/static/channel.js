@@ -8,6 +8,11 @@ const ARRAY_TYPES = {
 
 const bytesOf = (view) => new Uint8Array(view.buffer ?? view, view.byteOffset, view.byteLength);
 
+async function inflate(view) {
+  const stream = new Response(bytesOf(view)).body.pipeThrough(new DecompressionStream("deflate"));
+  return new Response(stream).arrayBuffer();
+}
+
 function download(name, content) {
   const link = Object.assign(document.createElement("a"), { download: name, href: URL.createObjectURL(new Blob([content])) });
   link.click();
@@ -17,6 +22,7 @@ function download(name, content) {
 export function openChannel(model, onBusy) {
   const name = Math.random().toString(36).slice(2);
   let waiting = [], sent = [], batches = 0, repeating, plotlyArrived;
+  let arrays = {}; // of the tree that is drawn, by digest
 
   const flush = () => {
     if (!sent.length && waiting.length) {
@@ -46,8 +52,15 @@ export function openChannel(model, onBusy) {
     send,
     close: () => clearInterval(repeating),
     waiting: (key) => [...sent, ...waiting].some((event) => event.key === key),
+    // The arrays that a tree names, inflated.
+    async arraysOf(tree) {
+      const named = Object.entries(model.get("arrays")).filter(([digest]) => tree.includes(digest));
+      const open = async ([digest, view]) => [digest, arrays[digest] ?? (digest.endsWith(".deflated") ? await inflate(view) : view)];
+      return Object.fromEntries(await Promise.all(named.map(open)));
+    },
     // Called when the server has drawn.
-    settle() {
+    settle(itsArrays) {
+      arrays = itsArrays;
       if (model.get("answered") === `${name}-${batches}`) {
         clearInterval(repeating);
         for (const event of sent.splice(0)) event.done();
@@ -64,7 +77,6 @@ export function openChannel(model, onBusy) {
     // A block's packed arrays, by field.
     unpack(block) {
       const packed = Object.entries(block).filter(([, field]) => field?.array);
-      const arrays = model.get("arrays");
       return Object.fromEntries(
         packed.map(([field, { array, dtype }]) => [field, new ARRAY_TYPES[dtype](bytesOf(arrays[array]).slice().buffer)]),
       );

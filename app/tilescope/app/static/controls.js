@@ -2,10 +2,12 @@
 import { make, renderers, setText } from "./dom.js";
 
 function labelled(className, input) {
-  const name = make("span", "name");
+  const words = make("span");
+  const name = make("span", "name", words);
   const el = make("label", `control ${className}`, name, input);
   const describe = (block) => {
-    setText(name, block.label);
+    setText(words, block.label);
+    name.hidden = !block.label;
     el.title = block.hint ?? "";
     input.setAttribute("aria-label", block.label || block.key);
   };
@@ -17,6 +19,7 @@ renderers.entry = (context) => {
   const slider = Object.assign(make("input"), { type: "range", min: 0, step: 1 });
   const { el, name, describe } = labelled("entry", input);
   const unit = make("small");
+  name.append(unit);
   el.append(slider);
   let block, typing = false, dragging = false;
 
@@ -46,7 +49,6 @@ renderers.entry = (context) => {
     block = next;
     describe(block);
     setText(unit, block.unit);
-    name.append(unit);
     input.placeholder = block.placeholder ?? "";
     slider.hidden = !block.stops;
     slider.setAttribute("aria-label", `${block.label} slider`);

@@ -7,13 +7,16 @@ function render({ model, el }) {
   el.append(root);
   const channel = openChannel(model, (busy) => (root.ariaBusy = String(busy)));
   const children = childList(root, channel);
-  let queued = false;
+  let queued = false, drawings = 0;
 
-  const draw = () => {
+  const draw = async () => {
     queued = false;
-    const { role, blocks } = JSON.parse(model.get("tree"));
+    const [drawing, tree] = [++drawings, model.get("tree")];
+    const arrays = await channel.arraysOf(tree);
+    if (drawing !== drawings) return; // a newer tree came meanwhile, or the widget went
+    const { role, blocks } = JSON.parse(tree);
     root.className = `panel ${role}`;
-    channel.settle();
+    channel.settle(arrays);
     children.update(blocks);
   };
   // One message sets several traits, one after another.
@@ -24,6 +27,7 @@ function render({ model, el }) {
   for (const trait of ["tree", "answered"]) model.on(`change:${trait}`, drawSoon);
   draw();
   return () => {
+    drawings++;
     channel.close();
     children.dispose();
   };
