@@ -79,6 +79,7 @@ def test_replay_saves_a_step_and_sweeps(command):
         ("replay trace.csv --rate 3", "--rate needs a generated workload"),
         ("replay chat --duration 3", "--duration needs a trace file"),
         ("replay trace.csv --start 9", "it lasts 1.0 s"),
+        ("replay trace.csv --step 99999 --save no/such/folder.toml", "cannot write"),
         ("replay trace.csv --sweep --replicas 2", "a sweep finds it"),
         ("replay trace.csv --machine h10", "h100"),
         ("replay trace.csv --step 99", "no step 99"),

@@ -180,3 +180,19 @@ def test_costs():
         inputs, outputs, found["cost_per_million_input"], found["cost_per_million_output"]
     ) == pytest.approx(bill)
     assert found["api_cost_per_day"] == pytest.approx(api_cost(inputs, outputs, 3, 15) * 5000 / 60)
+
+
+@pytest.mark.parametrize("settings", [{"pages": 150}, {"pages": 70, "page_size": 48, "replicas": 2}])
+def test_pages_that_no_other_request_wants_need_no_keys(monkeypatch, settings):
+    scenario = ts.make_scenario("llama-3.1-8b", "h100", **settings)
+    trace = ts.make_trace("chat", scenario, ts.Workload(requests=200, repeats=0.5)).take(slice(60))
+    assert 0 < trace.recurring_blocks().sum() < len(trace.blocks)
+
+    def replayed():
+        found = ts.replay(trace, scenario)
+        return ts.summarise(found), [replica.history.rows for replica in found.replicas]
+
+    without = replayed()
+    monkeypatch.setattr(type(trace), "recurring_blocks", lambda self: np.diff(self.block_ends, prepend=0))
+    assert replayed() == without
+    assert without[0]["preemptions"] and without[0]["cached_prompt_tokens"]

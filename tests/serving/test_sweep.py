@@ -3,7 +3,11 @@ from dataclasses import replace
 import pytest
 
 import tilescope as ts
+from tilescope.run.progress import quiet
 from tilescope.serving.cache_error import attention_error
+from tilescope.serving.pricing import cache_as_priced, pricer_for
+from tilescope.serving.sweep_point import must_miss, point_of, try_replay
+from tilescope.sim import get_machine
 from tilescope.spec.models import load_model
 
 LLAMA = ts.make_scenario("llama-3.1-8b", "h100")
@@ -69,3 +73,42 @@ def test_a_format_s_error_follows_its_step(model):
     assert errors["int4"] / errors["int8"] == pytest.approx(255 / 15, rel=0.2)
     # A Gaussian row spans about 5.5 deviations, rounding errs by a step over root 12, and K and V both do.
     assert errors["int4"] == pytest.approx(5.5 / 15 / 12**0.5 * 2**0.5, rel=0.15)
+
+
+@pytest.mark.parametrize("percentile", [50, 90, 100])
+@pytest.mark.parametrize("name", ["ttft_ms", "tpot_ms"])
+def test_a_replay_is_given_up_only_when_it_would_miss(name, percentile):
+    busy, loose = LLAMA.change(load=4, max_seqs=8), ts.Target(ttft_ms=1e9, tpot_ms=1e9, percentile=percentile)
+    whole, _ = try_replay(CHAT, busy, None, quiet)
+    reached = getattr(point_of(whole, loose), name)
+    assert try_replay(CHAT, busy, loose.replace(**{name: reached}), quiet)[1]
+    assert not must_miss(whole.outcomes, loose.replace(**{name: reached}))
+    ended, is_whole = try_replay(CHAT, busy, loose.replace(**{name: reached / 10}), quiet)
+    assert not is_whole and ended.replicas[0].steps < whole.replicas[0].steps
+
+
+def test_a_batch_limit_above_one_that_is_never_reached_is_not_tried():
+    long = ts.make_trace("chat", LLAMA, ts.Workload(requests=40, rate=2, prompt_tokens=2000, output_tokens=4))
+    swept = ts.sweep_serving(long, LLAMA, TARGET.replace(sweep_requests=40), [64], ["bf16"], [256, 1, 16])
+    assert sorted(point.max_seqs for point in swept.points) == [1, 16]
+
+
+def test_a_later_format_finds_its_own_batch_limit():
+    """The pool holds few 16-bit sequences, so only the smaller format gains from the higher limit."""
+    small, target = LLAMA.change(pages=150), TARGET.replace(max_error=20)
+    together = ts.sweep_serving(CHAT, small, target, [16], ["bf16", "int4"], [8, 64]).best_of_each_format()
+    alone = ts.sweep_serving(CHAT, small, target, [16], ["int4"], [8, 64]).points[0]
+    assert [point.max_seqs for point in together] == [8, 64]
+    assert together[1].load == pytest.approx(alone.load, rel=0.05)
+
+
+@pytest.mark.parametrize("machine", ["h100", "ascend910b", "ascend310p"])
+def test_formats_share_their_replays_only_if_they_are_priced_alike(machine):
+    def priced(dtype):
+        served = LLAMA.change(cache_dtype=dtype).served(LLAMA.model)
+        step = pricer_for(served, get_machine(machine)).mixed([700] * 8, [(256, 900, 1)])
+        return cache_as_priced(served, get_machine(machine)), step
+
+    (int8, fp8), others = map(priced, ["int8", "fp8"]), map(priced, ["bf16", "int4"])
+    assert int8 == fp8
+    assert all(told != int8[0] for told, _ in others)

@@ -1,6 +1,6 @@
 """Block tables: how sequences take, share, copy and give back the pool's pages."""
 
-from itertools import count
+from itertools import count, takewhile
 
 from tilescope.serving.pool import BlockPool
 from tilescope.serving.sequence import Sequence
@@ -20,11 +20,14 @@ class BlockTables:
     ) -> None:
         self.pool = BlockPool(pages * len(windows))
         self.page_size, self.windows, self.prefix_cache = page_size, windows, prefix_cache
+        self.slides = any(windows)
         self._private_keys = count(_PRIVATE_KEYS)
 
     def pages_needed(self, tokens: int, stride: int) -> int:
         """The most that a sequence holds on its way to `tokens`, in steps of up to `stride`."""
         size, whole = self.page_size, -(-tokens // self.page_size)
+        if not self.slides:
+            return whole * len(self.windows)
         return sum(
             whole if window is None else min(whole, -(-(window + stride - 2) // size) + 1)
             for window in self.windows
@@ -42,12 +45,13 @@ class BlockTables:
         pages = self.reusable_pages(sequence)
         for group, window in enumerate(self.windows):
             if window is None:
-                absent = (page for page in range(pages) if keys[page] + group * _GROUP not in known)
-                pages = next(absent, pages)
+                pages = len([*takewhile(known.__contains__, _in_group(keys[:pages], group))])
+        if not self.slides:
+            return pages
         # A window needs only the pages that it sees. A missing one shortens the prefix, and moves the window.
         sliding = [(group, window) for group, window in enumerate(self.windows) if window]
         page = pages - 1
-        while page >= 0 and sliding:
+        while page >= 0:
             seeing = [
                 group for group, window in sliding if page >= self._unseen(pages * self.page_size, window)
             ]
@@ -64,11 +68,11 @@ class BlockTables:
         reused = pages * self.page_size
         dropped = [self._unseen(reused, window) for window in self.windows]
         found = [
-            [pool.page_of[key + group * _GROUP] for key in sequence.keys[first:pages]]
+            [*map(pool.page_of.__getitem__, _in_group(sequence.keys[first:pages], group))]
             for group, first in enumerate(dropped)
         ]
-        in_use = sum([len(table) - pool.count_cached(table) for table in found]) if pages else 0
-        if self.pages_needed(sequence.length, sequence.stride) - in_use > pool.available:
+        short = self.pages_needed(sequence.length, sequence.stride) - pool.available
+        if short > 0 and short > sum([len(table) - pool.count_cached(table) for table in found]):
             return False
         for table in found:
             pool.share(table)
@@ -125,8 +129,14 @@ class BlockTables:
     def release(self, sequence: Sequence) -> None:
         """Gives back all its pages. Full ones with a key stay cached."""
         self._publish(sequence, sequence.computed)
+        pool, keyed = self.pool, len(sequence.keys)
+        cacheable = min(sequence.cacheable, sequence.computed // self.page_size)
         for table, first in zip(sequence.tables, sequence.dropped, strict=True):
-            self.pool.release(table[first:])
+            if cacheable > keyed:
+                pool.release(table[cacheable:])
+                pool.release_unwanted(table[keyed:cacheable])
+                del table[keyed:]
+            pool.release(table[first:])
         sequence.tables, sequence.dropped, sequence.room = [], [], 0
 
     def name_pages(self, sequence: Sequence) -> None:
@@ -160,8 +170,9 @@ class BlockTables:
         if self.prefix_cache and full > sequence.published:
             for group, table in enumerate(sequence.tables):
                 first = max(sequence.published, sequence.dropped[group])
-                keys = sequence.keys[first:full]
-                self.pool.publish(
-                    table[first:full], [key + group * _GROUP for key in keys] if group else keys
-                )
+                self.pool.publish(table[first:full], _in_group(sequence.keys[first:full], group))
             sequence.published = full
+
+
+def _in_group(keys: list[int], group: int) -> list[int]:
+    return [key + group * _GROUP for key in keys] if group else keys

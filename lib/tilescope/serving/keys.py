@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -31,11 +32,18 @@ def page_keys(
 
 def block_page_keys(blocks: NDArray[np.int64], block_tokens: int, prompt: int, page_size: int) -> list[int]:
     """The same for a trace, which names the content of a prompt's leading blocks and not its tokens."""
+    tokens = min(prompt, len(blocks) * block_tokens)
+    return _block_page_keys(blocks.tobytes(), block_tokens, tokens // page_size, page_size)
+
+
+@lru_cache(maxsize=32)  # most prompts start with one of a few system prompts
+def _block_page_keys(ids: bytes, block_tokens: int, pages: int, page_size: int) -> list[int]:
+    blocks = np.frombuffer(ids, np.uint64)
     places = np.arange(1, len(blocks) + 1, dtype=np.uint64)
-    chained = _scramble(_scramble(blocks.view(np.uint64)) + places * _GOLDEN).cumsum()
-    ends = np.arange(page_size, min(prompt, len(blocks) * block_tokens) + 1, page_size)
+    chained = _scramble(_scramble(blocks) + places * _GOLDEN).cumsum()
+    ends = np.arange(1, pages + 1) * page_size
     # A block's pages get keys that count up, which a dict finds far sooner than scattered ones.
-    keys: list[int] = (chained[(ends - 1) // block_tokens] + np.arange(len(ends), dtype=np.uint64)).tolist()
+    keys: list[int] = (chained[(ends - 1) // block_tokens] + np.arange(pages, dtype=np.uint64)).tolist()
     return keys
 
 

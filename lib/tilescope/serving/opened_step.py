@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tilescope.run.progress import Progress, quiet
 from tilescope.serving.pricing import price_parts
 from tilescope.serving.replay import run_replicas, set_up
-from tilescope.serving.replica import Replica, lengths_of
+from tilescope.serving.replica import Replica
 from tilescope.serving.scenario import Scenario
 from tilescope.serving.sequence import Batch
 from tilescope.serving.step import Lengths, Part, reach
@@ -59,7 +59,7 @@ def describe_step(
 ) -> OpenedStep:
     """A batch may stand for several steps in a row, of which this is number `ahead`."""
     served, settings, chunks = replica.served, replica.settings, batch.everything()
-    lengths = [Lengths(q_len, kv_len + ahead, sampled) for q_len, kv_len, sampled in map(lengths_of, chunks)]
+    lengths = [Lengths(chunk.tokens, chunk.end + ahead, chunk.sampled) for chunk in chunks]
     q_lens, kv_lens, _ = zip(*lengths, strict=True)
     reaches, experiments = [reach(kind) for kind in served.table_kinds()], {}
     for kind in served.model.kinds:

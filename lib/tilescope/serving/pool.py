@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from itertools import islice
 
 PAGE_STATES = ("free", "cached", "live", "shared")
 _FREE, _CACHED, _LIVE, _SHARED = range(len(PAGE_STATES))
@@ -10,7 +9,7 @@ _NO_KEY = -1
 
 
 class BlockPool:
-    """A page is free; or live, with one holder; or shared, with more; or cached: no holder, but a key.
+    """A page is free; or live, with one holder; or shared, with more; or cached: no holder, but content.
 
     Cached pages are given out once no free one is left, the least recently used first. The lists cover
     only the pages used so far, so that a vast pool costs nothing.
@@ -24,20 +23,24 @@ class BlockPool:
         self.page_of: dict[int, int] = {}  # by key
         self._key_of: list[int] = []
         self._free: list[int] = []  # the next to be given out comes last
-        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._cached: OrderedDict[int, list[int] | None] = OrderedDict()  # or a run, under its first page
 
     def counts(self) -> tuple[int, int, int, int]:
         """The number of pages in each of PAGE_STATES."""
-        cached = len(self._cached)
-        return self.available - cached, cached, self.pages - self.available - self.shared, self.shared
+        free = len(self._free) + self.pages - len(self.sharers)
+        return free, self.available - free, self.pages - self.available - self.shared, self.shared
 
     def states(self) -> list[int]:
         """The place in PAGE_STATES of each page used so far."""
         states = [_SHARED if sharers else _LIVE for sharers in self.sharers]
-        for state, pages in ((_FREE, self._free), (_CACHED, self._cached)):
+        for state, pages in ((_FREE, self._free), (_CACHED, self.cached())):
             for page in pages:
                 states[page] = state
         return states
+
+    def cached(self) -> list[int]:
+        """The cached pages, in the order in which they would be given out."""
+        return [page for first, run in self._cached.items() for page in reversed(run or [first])]
 
     def count_cached(self, pages: list[int]) -> int:
         """How many of these nobody holds, so that sharing them leaves fewer `available`."""
@@ -85,6 +88,11 @@ class BlockPool:
             else:
                 cached[page] = None
 
+    def release_unwanted(self, pages: list[int]) -> None:
+        """As `publish` and `release`, at once, for unshared pages whose content nobody will ask for."""
+        self.available += len(pages)
+        self._cached[pages[0]] = pages
+
     def publish(self, pages: Iterable[int], keys: Iterable[int]) -> None:
         """Makes full pages findable. If two pages have one content, the first keeps the key."""
         page_of, key_of = self.page_of, self._key_of
@@ -94,13 +102,27 @@ class BlockPool:
 
     def _refill(self, missing: int) -> None:
         """Adds to the free list: pages that were never used, and then evicted ones."""
-        used = len(self.sharers)
-        fresh = min(missing, self.pages - used)
-        self.sharers += [0] * fresh
-        self._key_of += [_NO_KEY] * fresh
         cached, page_of, key_of = self._cached, self.page_of, self._key_of
-        evicted = list(islice(cached, missing - fresh))
-        for page in evicted:
-            del cached[page], page_of[key_of[page]]
-            key_of[page] = _NO_KEY
-        self._free[:0] = [*reversed(evicted), *reversed(range(used, used + fresh))]
+        found: list[int] = []
+        if (used := len(key_of)) < self.pages:
+            found += range(used, min(used + missing, self.pages))
+            self.sharers += [0] * len(found)
+            key_of += [_NO_KEY] * len(found)
+            missing -= len(found)
+        while missing:
+            page, run = cached.popitem(False)
+            if run is None:
+                del page_of[key_of[page]]
+                key_of[page] = _NO_KEY
+                found.append(page)
+                missing -= 1
+                continue
+            taken = run[-missing:]
+            found += reversed(taken)
+            del run[-missing:]
+            missing -= len(taken)
+            if run:
+                cached[page] = run
+                cached.move_to_end(page, last=False)
+        found.reverse()
+        self._free[:0] = found

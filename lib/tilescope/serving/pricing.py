@@ -11,7 +11,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from tilescope.serving.step import Lengths, Part, ServedModel, phase, reach
+from tilescope.plan.columns import gather
+from tilescope.serving.step import Part, ServedModel, phase, reach
 from tilescope.sim import estimate, estimate_batches
 from tilescope.sim.pipeline import Floats
 from tilescope.spec.errors import InputError
@@ -19,6 +20,7 @@ from tilescope.spec.limits import MAX_LENGTH
 from tilescope.spec.machine import Machine
 from tilescope.spec.models import LayerKind
 from tilescope.spec.problem import Attention
+from tilescope.spec.schedule import Schedule
 
 _RAGGED = 0.6  # a ladder's sequences differ by up to this share of their mean length, as a batch's do
 _RAGGED_LENGTHS = 16
@@ -97,8 +99,9 @@ class _AttentionLadder:
         if q_lens is None:
             return self._read(count, 1, sum(pasts) / count + ahead)
         # Equal sequences with as many new tokens, and as many pairs of a query and a key.
-        tokens = sum(q_lens)
-        pairs = sum([q_len * (past + q_len / 2) for q_len, past in zip(q_lens, pasts, strict=True)])
+        tokens, pairs = sum(q_lens), 0.0
+        for place, q_len in enumerate(q_lens):
+            pairs += q_len * (pasts[place] + q_len / 2)
         past = max(pairs / tokens - tokens / count / 2, 0)
         place, share = _between(_QUERIES, tokens / count)
         low = self._read(count, _QUERIES[place], past)
@@ -157,8 +160,8 @@ class Pricer:
             total += ladder.price(None, pasts, ahead)
         return total
 
-    def mixed(self, pasts: list[int], chunks: Sequence[Lengths]) -> float:
-        """A step in which other sequences run beside those that decode."""
+    def mixed(self, pasts: list[int], chunks: Sequence[tuple[int, int, int]]) -> float:
+        """A step in which other sequences, each with its `Lengths`, run beside those that decode."""
         tokens = sampled = len(pasts)
         phases: dict[str, tuple[list[int], list[int]]] = {}
         for q_len, kv_len, rows in chunks:
@@ -175,6 +178,17 @@ class Pricer:
             for q_lens, before in phases.values():
                 total += ladder.price(q_lens, before)
         return total
+
+
+def cache_as_priced(served: ServedModel, machine: Machine) -> str:
+    """All that the simulator is told of a cache. Two formats for which it is equal have equal prices."""
+    columns = vars(
+        gather(
+            [served.attention(kind) for kind in served.model.kinds], [Schedule()] * len(served.model.kinds)
+        )[0]
+    )
+    ignored = () if machine.kind == "cpu" else ("decode_operations",)  # free on an accelerator
+    return repr({name: column.tolist() for name, column in columns.items() if name not in ignored})
 
 
 @lru_cache(maxsize=16)

@@ -91,6 +91,7 @@ class ReplicaLog:
     sequence_steps: int = 0  # the sum of the steps' batch sizes
     output_tokens: int = 0
     peak_pages: int = 0
+    peak_seats: int = 0  # sequences that ran at once
     admitted_tokens: int = 0
     reused_tokens: int = 0
     preemptions: int = 0

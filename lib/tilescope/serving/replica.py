@@ -13,7 +13,7 @@ from tilescope.serving.pricing import pricer_for
 from tilescope.serving.records import MOST_LANES, Outcomes, ReplicaLog
 from tilescope.serving.scenario import Scenario
 from tilescope.serving.scheduler import make_scheduler
-from tilescope.serving.sequence import Batch, Chunk, Sequence
+from tilescope.serving.sequence import Batch, Sequence
 from tilescope.serving.step import Lengths, reach
 from tilescope.serving.trace import Trace
 from tilescope.sim import get_machine
@@ -21,11 +21,7 @@ from tilescope.spec.models import Model
 
 _LISTED_REFUSALS = 20
 _READ_AHEAD = 4096  # requests turned into Python numbers at once
-_NO_MORE = (math.inf, -1, 0, 0, 0)  # what `_arrivals` ends with
-
-
-def lengths_of(chunk: Chunk) -> Lengths:
-    return Lengths(chunk.tokens, chunk.end, chunk.sampled)
+_NO_MORE = (math.inf, -1, 0, 0, 0, 0)  # what `_arrivals` ends with
 
 
 class Replica:
@@ -55,6 +51,7 @@ class Replica:
         self._draft_pricer = pricer_for(draft, machine) if draft else None
         self._trace, self._outcomes, self._requests = trace, outcomes, requests
         self._classes = (*scenario.classes, STANDARD)
+        self._host_us, self._speculates = settings.host_us, scenario.speculates
         self._random = random.Random(settings.seed + number)
         self._results: ResultCache[bool] = ResultCache(settings.result_ttl)
         self._preempted_at: dict[Sequence, float] = {}
@@ -74,7 +71,8 @@ class Replica:
                 if coming is _NO_MORE:
                     break
                 self.now = coming[0]
-                history.hold(self._sample(), self.now)
+                if history.next_time < self.now:
+                    history.hold(self._sample(), self.now)
                 continue
             batch = scheduler.schedule()
             if batch.chunks:
@@ -86,17 +84,27 @@ class Replica:
         history.hold(self._sample(), history.next_time + history.interval / 2)
         log.admitted_tokens, log.reused_tokens = scheduler.prompt_tokens, scheduler.reused_tokens
 
-    def _arrivals(self) -> Iterator[tuple[float, int, int, int, int]]:
+    def _arrivals(self) -> Iterator[tuple[float, int, int, int, int, int]]:
         """The arguments of `_take` for each request."""
-        outcomes = self._outcomes
-        for start in range(0, len(self._requests), _READ_AHEAD):
-            some = self._requests[start : start + _READ_AHEAD]
-            others = (array[some].tolist() for array in (outcomes.prompt, outcomes.output, outcomes.classes))
-            yield from zip(outcomes.arrival[some].tolist(), some.tolist(), *others, strict=True)
+        outcomes, trace = self._outcomes, self._trace
+        recurring = np.broadcast_to(0, self.requests)
+        if len(trace.blocks) and self.scheduler.tables.prefix_cache:
+            recurring = (
+                trace if self.requests == len(trace) else trace.take(self._requests)
+            ).recurring_blocks()
+        for start in range(0, self.requests, _READ_AHEAD):
+            some = self._requests[part := slice(start, start + _READ_AHEAD)]
+            sizes = outcomes.prompt[some], outcomes.output[some], outcomes.classes[some], recurring[part]
+            yield from zip(*(array.tolist() for array in (outcomes.arrival[some], some, *sizes)), strict=True)
         yield _NO_MORE
 
-    def _take(self, arrival: float, request: int, prompt: int, output: int, place: int) -> None:
-        """Answers a request from the result cache, refuses it or queues it. `place` is that of its class."""
+    def _take(
+        self, arrival: float, request: int, prompt: int, output: int, place: int, recurring: int
+    ) -> None:
+        """Answers a request from the result cache, refuses it or queues it.
+
+        `place` is that of its class. Of its blocks, only the `recurring` first are also in other requests.
+        """
         self.taken += 1
         if (key := self._result_key(request)) and self._results.get(key, arrival):
             self._outcomes.first_token[request] = self._outcomes.finish[request] = arrival
@@ -109,8 +117,11 @@ class Replica:
         if reason := self.scheduler.add(sequence):
             if len(self.log.refusals) < _LISTED_REFUSALS:
                 self.log.refusals.append((request, reason))
-        elif settings.prefix_cache and len(blocks := trace.blocks_of(request)):
+        elif self.scheduler.tables.prefix_cache and len(blocks := trace.blocks_of(request)):
             own = prompt - request_class.context_tokens  # retrieved context comes last, and is never shared
+            if not (sequence.forks or self.scheduler.tables.slides):  # these may look for any of their pages
+                sequence.cacheable = min(own, len(blocks) * trace.block_tokens) // settings.page_size
+                blocks = blocks[:recurring]
             sequence.keys = block_page_keys(blocks, trace.block_tokens, own, settings.page_size)
             for fork in sequence.forks:
                 fork.keys = sequence.keys
@@ -126,9 +137,9 @@ class Replica:
 
     def _price_run(self, batch: Batch, deadline: float) -> float:
         """Repeats a batch of decodes until something changes or the deadline passes. Gives the seconds."""
-        pasts, host = [sequence.computed for sequence in batch.decodes], self.settings.host_us
+        pasts, host = [sequence.computed for sequence in batch.decodes], self._host_us
         first, left = self._pricer.decode(pasts) + host, (deadline - self.now) * 1e6
-        if first >= left or (steps := min(self.scheduler.steady_steps(batch), math.ceil(left / first))) == 1:
+        if first >= left or (steps := math.ceil(min(self.scheduler.steady_steps(batch), left / first))) == 1:
             return first / 1e6
         # As the sequences grow, each step takes a little longer than the last.
         growth = (self._pricer.decode(pasts, steps - 1) + host - first) / (steps - 1)
@@ -140,8 +151,9 @@ class Replica:
     def _price_mixed(self, batch: Batch) -> float:
         """The seconds of a step with prompts or drafts. It also draws how much of each draft is accepted."""
         pasts, chunks = [sequence.computed for sequence in batch.decodes], batch.chunks
-        total = self._pricer.mixed(pasts, [lengths_of(chunk) for chunk in chunks]) + self.settings.host_us
-        if drafting := [chunk for chunk in chunks if chunk.drafts]:
+        lengths = [(chunk.tokens, chunk.end, chunk.sampled) for chunk in chunks]
+        total = self._pricer.mixed(pasts, lengths) + self._host_us
+        if self._speculates and (drafting := [chunk for chunk in chunks if chunk.drafts]):
             pasts = [chunk.sequence.computed for chunk in drafting]
             draft_step = (self._draft_pricer or self._pricer).decode(pasts)
             share = 1 if self._draft_pricer else self.settings.draft_cost
@@ -162,7 +174,8 @@ class Replica:
         log.busy_seconds += seconds
         log.sequence_steps += batch.steps * (len(batch.decodes) + len(batch.chunks))
         log.output_tokens += batch.steps * len(batch.decodes)
-        log.peak_pages = max(log.peak_pages, pool.pages - pool.available)
+        if (held := pool.pages - pool.available) > log.peak_pages:
+            log.peak_pages = held
         if batch.chunks or batch.preempted or batch.copies:
             self._note_events(batch, seconds)
         self.now = end
@@ -173,11 +186,12 @@ class Replica:
 
     def _note_events(self, batch: Batch, seconds: float) -> None:
         log, outcomes = self.log, self._outcomes
-        log.preemptions += len(batch.preempted)
         log.page_copies += len(batch.copies)
         for sequence in batch.preempted:
+            log.preemptions += 1
             self._preempted_at[sequence] = self.now
         for sequence in batch.admitted:
+            log.peak_seats = self.scheduler.peak_seats
             if (since := self._preempted_at.pop(sequence, None)) is None:
                 outcomes.admitted[sequence.request] = self.now
             elif sequence.request < MOST_LANES:
@@ -185,7 +199,8 @@ class Replica:
         tokens, prompt_tokens = len(batch.decodes), 0
         for chunk in batch.chunks:
             sequence, tokens = chunk.sequence, tokens + chunk.tokens
-            log.drafted, log.accepted = log.drafted + chunk.drafts, log.accepted + chunk.accepted
+            if chunk.drafts:
+                log.drafted, log.accepted = log.drafted + chunk.drafts, log.accepted + chunk.accepted
             if sampled := chunk.sampled:
                 log.output_tokens += 1 + chunk.accepted + len(sequence.forks)
             if sequence.length == sequence.prompt:

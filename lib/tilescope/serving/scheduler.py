@@ -24,8 +24,9 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.prompt_tokens = self.reused_tokens = 0  # of the sequences admitted so far
         self.hit_rate = 0.0
+        self.peak_seats = 0
         self._seats = 0  # running sequences, and the forks that they will make
-        self._slides = any(windows)
+        self._slides = self.tables.slides
 
     @property
     def busy(self) -> bool:
@@ -145,12 +146,11 @@ class Scheduler:
 
     def unused_slots(self) -> int:
         """In the pages that are held: slots to which no token of a running sequence has been given."""
-        size = self.policy.page_size
-        tails = {
-            sequence.tables[0][-1]: max(0, len(sequence.tables[0]) * size - sequence.length)
-            for sequence in self.running
-            if sequence.tables[0]
-        }
+        size, tails = self.policy.page_size, {}  # by last page, which forks may share
+        for sequence in self.running:
+            if table := sequence.tables[0]:
+                unused = len(table) * size - sequence.length
+                tails[table[-1]] = unused if unused > 0 else 0
         return sum(tails.values()) * len(self.tables.windows)
 
     def _peak_pages(self, sequence: Sequence, stride: int) -> int:
@@ -164,6 +164,7 @@ class Scheduler:
         self.running.append(sequence)
         batch.admitted.append(sequence)
         self._seats += 1 + len(sequence.forks)
+        self.peak_seats = max(self.peak_seats, self._seats)
         if sequence.reused is None:
             sequence.reused = sequence.computed
             self.count_reuse(sequence.prompt, sequence.reused)

@@ -21,6 +21,7 @@ class Sequence:
     dropped: list[int] = field(default_factory=list)  # leading entries of each table that are -1
     room: int = 0  # it may store this many tokens without asking the pool
     published: int = 0  # leading pages whose keys the pool has been told
+    cacheable: int = 0  # leading pages that stay cached even past `keys`, though nobody will ask for those
     stride: int = 0  # the most tokens in one step
     plain: bool = False  # its next step is one token, with no draft
 

@@ -5,56 +5,30 @@ highest that meets the target, and so the replicas that it needs. The best is th
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import NamedTuple
-
-import numpy as np
 
 from tilescope.run.progress import Progress, quiet
 from tilescope.serving.cache_error import attention_error
-from tilescope.serving.replay import replay
-from tilescope.serving.report import costs
+from tilescope.serving.load_search import PRECISION, TIE, LoadSearch
+from tilescope.serving.pricing import cache_as_priced
 from tilescope.serving.scenario import Scenario
 from tilescope.serving.settings import MAX_PAGES, MAX_REPLICAS, Target
-from tilescope.serving.trace import MAX_SECONDS, Trace
+from tilescope.serving.sweep_point import SweepPoint, point_of, try_replay
+from tilescope.serving.trace import Trace
+from tilescope.sim import get_machine
 from tilescope.spec.errors import InputError
-from tilescope.spec.formats import FORMATS, FormatName
+from tilescope.spec.formats import FormatName
 
 PAGE_SIZES = (16, 64, 256)
 CACHE_DTYPES: tuple[FormatName, ...] = ("bf16", "int8", "fp8", "int4")
 BATCH_LIMITS = (16, 64, 256)
-_LEAST_LOAD, _MOST_LOAD = 1e-4, 1e6
-_PRECISION = 1.02  # of the load that is found
-_TIE = _PRECISION**1.5  # loads closer than this are not told apart
-_NOISE = 1.1  # in the highest load, from which requests share a replica
-_MOST_BACKLOG = 0.03  # a server keeps up if its queue drains within this share of the arrivals' span
+_WIDE_STRIDE = PRECISION**32  # of a search that has no good guess
+_SAME_MEMORY = 1.01  # or a full pool would favour whichever setting leaves it a little smaller
+_HELD_BACK = 0.5  # with a mean batch past this share of the limit, a higher limit is likely to gain much
 _LONGER = 10  # the best setting is replayed on this many times the requests
 _MORE_REPLICAS = (1, 1.1, 1.3, 2)  # and, while it misses the target there, with these times the replicas
-
-
-@dataclass(frozen=True)
-class SweepPoint:
-    """One setting, and its simulated figures in one replay."""
-
-    page_size: int
-    cache_dtype: FormatName
-    max_seqs: int
-    pages: int | None  # None: as many as fit
-    replicas: int  # that the trace needs
-    devices: int  # in all those replicas
-    meets: bool  # the latency targets, with a queue that does not grow
-    load: float  # times the trace's rate
-    requests_per_s: float
-    ttft_ms: float  # at the target's percentile
-    tpot_ms: float
-    refused: int
-    weight_bytes: int  # like the next two, on one device
-    cache_bytes: int
-    peak_cache_bytes: int
-    attention_error: float
-    cost_per_million_tokens: float | None
 
 
 @dataclass(frozen=True)
@@ -73,11 +47,6 @@ class Swept:
         return sorted(best.values(), key=lambda point: point.attention_error)
 
 
-class _Guess(NamedTuple):
-    load: float
-    stride: float  # the factor of a search's first step from there
-
-
 def sweep_serving(
     trace: Trace,
     scenario: Scenario,
@@ -87,34 +56,112 @@ def sweep_serving(
     batch_limits: Sequence[int] = BATCH_LIMITS,
     progress: Progress = quiet,
 ) -> Swept:
-    """Tries each format with each batch limit, and then the other page sizes with each format's best."""
+    """Finds each format's best batch limit, and then the best page size of each format that could win."""
     if not (page_sizes and cache_dtypes and batch_limits):
         raise InputError("give at least one each of page_sizes, cache_dtypes and batch_limits")
     target = target or Target()
     stretch, longer = (_stretch(trace, times * target.sweep_requests) for times in (1, _LONGER))
-    work = len(cache_dtypes) * (len(batch_limits) + len(page_sizes) - 1) + _LONGER / 3  # in searches
-    points: list[SweepPoint] = []
+    searches = len(cache_dtypes) + len(batch_limits) + len(page_sizes) - 2  # at least
 
-    def staged(stage: str) -> Progress:
-        return lambda *_: progress(stage, len(points) / work)
+    def report(stage: str) -> None:
+        progress(stage, len(sweep.points) / (max(searches, len(sweep.points) + 1) + _LONGER / 3))
 
-    def search(page_size: int, cache_dtype: FormatName, max_seqs: int, guess: _Guess) -> None:
-        changed = _with_cache(scenario, page_size, cache_dtype).change(max_seqs=max_seqs, replicas=1)
-        stage = staged(f"Pages of {page_size}, {cache_dtype}, {max_seqs} sequences")
-        points.append(_highest_load(stretch, changed, target, guess, stage))
-
-    other_sizes = sorted(page_sizes)
+    sweep, limits, other_sizes = (
+        _Sweep(stretch, scenario, target, report),
+        sorted(batch_limits),
+        sorted(page_sizes),
+    )
     middle_size = other_sizes.pop(len(page_sizes) // 2)  # small pages are slow to replay
-    for max_seqs, cache_dtype in product(batch_limits, cache_dtypes):
-        search(middle_size, cache_dtype, max_seqs, _guess(points, cache_dtype, max_seqs, scenario))
-    for near in {point.cache_dtype: point for point in reversed(_ranked(points, target))}.values():
-        for page_size in other_sizes:
-            search(page_size, near.cache_dtype, near.max_seqs, _Guess(near.load, _PRECISION))
-    points, best = _ranked(points, target), None
+    sweep.every_limit(middle_size, cache_dtypes[0], limits)
+    for cache_dtype in cache_dtypes[1:]:
+        sweep.best_limit(middle_size, cache_dtype, limits)
+    for near in {point.cache_dtype: point for point in reversed(sweep.ranked())}.values():
+        if _could_win(near, sweep.ranked()[0], target):
+            for page_size in other_sizes:
+                sweep.measure(_Setting(page_size, near.cache_dtype, near.max_seqs), near.load, PRECISION)
+    sweep.every_limit(
+        middle_size, sweep.ranked()[0].cache_dtype, limits
+    )  # to show what the others would cost
+    points, best = sweep.ranked(), None
     if _qualifies(points[0], target):
-        best = _as_it_would_run(longer, scenario, target, points[0], staged("Replaying the best"))
+        best = _as_it_would_run(longer, scenario, target, points[0], lambda *_: report("Replaying the best"))
     peak_rate = len(stretch) / stretch.seconds * scenario.serving.load
     return Swept(target, peak_rate, best, len(longer), points)
+
+
+class _Setting(NamedTuple):
+    page_size: int
+    cache_dtype: FormatName
+    max_seqs: int
+
+
+class _Sweep:
+    """The settings that have been measured. Each search starts from what the others found."""
+
+    def __init__(
+        self, trace: Trace, scenario: Scenario, target: Target, report: Callable[[str], None]
+    ) -> None:
+        self._trace, self._scenario, self._target, self._report = trace, scenario, target, report
+        self._searches: dict[tuple[object, ...], LoadSearch] = {}
+        self.points: dict[_Setting, SweepPoint] = {}
+
+    def ranked(self, cache_dtype: FormatName | None = None) -> list[SweepPoint]:
+        points = [point for point in self.points.values() if cache_dtype in (None, point.cache_dtype)]
+        return _ranked(points, self._target)
+
+    def measure(self, setting: _Setting, guess: float, stride: float) -> SweepPoint:
+        point, cache_dtype = self._search(setting).highest(guess, stride), setting.cache_dtype
+        error = attention_error(self._scenario.model.kind(), cache_dtype)
+        self.points[setting] = replace(point, cache_dtype=cache_dtype, attention_error=error)
+        return self.points[setting]
+
+    def every_limit(self, page_size: int, cache_dtype: FormatName, limits: list[int]) -> None:
+        """From the lowest, up to one that is never reached."""
+        guess, stride = self._scenario.serving.load, _WIDE_STRIDE
+        for max_seqs in limits:
+            setting = _Setting(page_size, cache_dtype, max_seqs)
+            if alike := [
+                point for point in self.points.values() if point.max_seqs == max_seqs and point.meets
+            ]:
+                guess, stride = alike[-1].load, PRECISION**2
+            guess, stride, search = (
+                self.measure(setting, guess, stride).load,
+                PRECISION**2,
+                self._search(setting),
+            )
+            if not search.reached_limit:
+                break
+            if search.fullness > _HELD_BACK:
+                guess, stride = 2 * guess, PRECISION**16
+
+    def best_limit(self, page_size: int, cache_dtype: FormatName, limits: list[int]) -> None:
+        """Starts with the last format's best limit, and measures another only if it could be as good."""
+        last = self.ranked([*self.points][-1].cache_dtype)[0]
+        first = _Setting(page_size, cache_dtype, last.max_seqs)
+        load = self.measure(first, last.load, PRECISION**4 if last.meets else _WIDE_STRIDE).load
+        for max_seqs in limits:
+            setting = first._replace(max_seqs=max_seqs)
+            if setting != first and self._search(setting).meets(load / TIE):
+                self.measure(setting, load / TIE, TIE)
+            if max_seqs >= first.max_seqs and not self._search(setting).reached_limit:
+                break
+
+    def _search(self, setting: _Setting) -> LoadSearch:
+        """Formats that are stored and priced alike share one, as int8 and fp8 do on an accelerator."""
+        page_size, cache_dtype, max_seqs = setting
+        scenario = _with_cache(self._scenario, page_size, cache_dtype).change(max_seqs=max_seqs, replicas=1)
+        models = [scenario.model, scenario.draft_model, *(found.model for found in scenario.classes)]
+        machine, stage = (
+            get_machine(scenario.machine),
+            f"Pages of {page_size}, {cache_dtype}, {max_seqs} sequences",
+        )
+        key = (
+            page_size,
+            max_seqs,
+            *(cache_as_priced(scenario.served(model), machine) for model in models if model),
+        )
+        search = LoadSearch(self._trace, scenario, self._target, lambda *_: self._report(stage))
+        return self._searches.setdefault(key, search)
 
 
 def _stretch(trace: Trace, requests: int) -> Trace:
@@ -137,104 +184,36 @@ def _with_cache(scenario: Scenario, page_size: int, cache_dtype: FormatName) -> 
     return changed.change(pages=min(max(1, pages), MAX_PAGES))
 
 
-def _guess(earlier: list[SweepPoint], cache_dtype: FormatName, max_seqs: int, scenario: Scenario) -> _Guess:
-    """A format gains about as much over the last one as it did with the last batch limit."""
-    if not earlier:
-        return _Guess(scenario.serving.load, _PRECISION**32)
-    last = earlier[-1]
-    before = next((point for point in reversed(earlier) if point.cache_dtype == cache_dtype), None)
-    if before and last.max_seqs != max_seqs:
-        return _Guess(before.load, _PRECISION**2)
-    if before:
-        return _Guess(last.load * before.load / earlier[earlier.index(before) - 1].load, _PRECISION)
-    same_size = FORMATS[last.cache_dtype].bits == FORMATS[cache_dtype].bits
-    return _Guess(last.load, _PRECISION if same_size else _PRECISION**4)
-
-
-def _highest_load(
-    trace: Trace, scenario: Scenario, target: Target, guess: _Guess, progress: Progress
-) -> SweepPoint:
-    """Strides from the guess until the target is crossed, and then bisects.
-
-    Below the scenario's own load, the replica gets a share of the requests at their own times. Slowing the
-    trace down would leave it all of those that arrive together. If no load meets the target, this gives the
-    lowest.
-    """
-    own_load = scenario.serving.load
-    least = min(max(_LEAST_LOAD, 2 * trace.seconds / MAX_SECONDS), own_load)
-
-    def at(load: float) -> SweepPoint:
-        replicas = math.ceil(own_load / load * (1 - 1e-12))  # own_load / 3 needs three, whatever the rounding
-        changed = scenario.change(load=min(load * replicas, _MOST_LOAD))
-        point = _replayed(trace.dealt(replicas), changed, target, progress)
-        return replace(point, load=load, replicas=replicas, devices=replicas * point.devices)
-
-    load, stride = min(max(guess.load, least), _MOST_LOAD), guess.stride
-    met = missed = None
-    while not (met and missed and missed.load / met.load < _TIE):
-        point = at(load)
-        met, missed = (point, missed) if point.meets else (met, point)
-        if met and missed:
-            load = math.sqrt(met.load * missed.load)
-            continue
-        further = min(load * stride, _MOST_LOAD) if met else max(load / stride, least)
-        if further == load:
-            return point
-        load, stride = further, stride**2
-    # Each count of replicas is dealt other requests, so one fewer may still meet the target.
-    if met.replicas > 1 and (load := own_load / (met.replicas - 1)) < _NOISE * met.load:
-        return fewer if (fewer := at(load)).meets else met
-    return met
+def _could_win(point: SweepPoint, leader: SweepPoint, target: Target) -> bool:
+    """Whether another page size could put this point's format first."""
+    if not _qualifies(leader, target):
+        return True
+    unbeatable = leader.replicas == 1 and not leader.refused  # by a less exact format
+    return point.attention_error <= (leader.attention_error if unbeatable else target.max_error / 100)
 
 
 def _as_it_would_run(
     trace: Trace, scenario: Scenario, target: Target, point: SweepPoint, progress: Progress
 ) -> SweepPoint:
     chosen = _with_cache(scenario, point.page_size, point.cache_dtype).change(max_seqs=point.max_seqs)
-    tried = []
+
+    def on(replicas: int, give_up: bool) -> SweepPoint | None:
+        share = replicas if replicas > MAX_REPLICAS else 1
+        dealt, changed = trace.dealt(share) if share > 1 else trace, chosen.change(replicas=replicas // share)
+        replayed, whole = try_replay(dealt, changed, target if give_up else None, progress, history=True)
+        if not whole:
+            return None
+        one = point_of(replayed, target)
+        return replace(
+            one, replicas=replicas, devices=share * one.devices, requests_per_s=share * one.requests_per_s
+        )
+
     for replicas in sorted({math.ceil(point.replicas * more) for more in _MORE_REPLICAS}):
-        if replicas <= MAX_REPLICAS:
-            found = _replayed(trace, chosen.change(replicas=replicas), target, progress)
-        else:
-            one = _replayed(trace.dealt(replicas), chosen.change(replicas=1), target, progress)
-            rate, devices = replicas * one.requests_per_s, replicas * one.devices
-            found = replace(one, replicas=replicas, devices=devices, requests_per_s=rate)
-        tried.append(found)
-        if found.meets:
+        if (found := on(replicas, give_up=True)) and found.meets:
             return found
-    return tried[0]
-
-
-def _replayed(trace: Trace, scenario: Scenario, target: Target, progress: Progress) -> SweepPoint:
-    replayed = replay(trace, scenario, progress)
-    serving, outcomes = scenario.serving, replayed.outcomes
-    ttft, tpot = (
-        float(np.percentile(times, target.percentile)) if len(times) else 0.0
-        for times in (outcomes.ttft_ms, outcomes.tpot_ms)
-    )
-    span = float(outcomes.arrival[-1])
-    keeps_up = bool(np.fmax.reduce(outcomes.admitted) <= span * (1 + _MOST_BACKLOG))
-    fullest = max(replayed.replicas, key=lambda replica: replica.peak_cache_bytes)
-    return SweepPoint(
-        page_size=serving.page_size,
-        cache_dtype=serving.cache_dtype,
-        max_seqs=serving.max_seqs,
-        pages=serving.pages,
-        replicas=serving.replicas,
-        devices=replayed.devices_paid,
-        meets=keeps_up and ttft <= target.ttft_ms and tpot <= target.tpot_ms,
-        load=serving.load,
-        requests_per_s=len(trace) / span,
-        ttft_ms=ttft,
-        tpot_ms=tpot,
-        refused=int(np.isnan(outcomes.finish).sum()),
-        weight_bytes=fullest.weight_bytes,
-        cache_bytes=fullest.cache_bytes,
-        peak_cache_bytes=fullest.peak_cache_bytes,
-        attention_error=attention_error(scenario.model.kind(), serving.cache_dtype),
-        # Traffic goes on after the stretch, so its last answers' time is not billed to it.
-        cost_per_million_tokens=costs(replayed, span)["cost_per_million_tokens"],
-    )
+    missing = on(point.replicas, give_up=False)
+    assert missing
+    return missing
 
 
 def _qualifies(point: SweepPoint, target: Target) -> bool:
@@ -244,10 +223,17 @@ def _qualifies(point: SweepPoint, target: Target) -> bool:
 def _ranked(points: list[SweepPoint], target: Target) -> list[SweepPoint]:
     """By fewest refusals, fewest replicas, the most exact format, the highest load and the least memory."""
 
-    def rank(point: SweepPoint) -> tuple[float, ...]:
+    def standing(point: SweepPoint) -> tuple[float, ...]:
         highest = max(other.load for other in points if other.cache_dtype == point.cache_dtype)
-        load = highest if point.load * _TIE > highest else point.load
+        load = highest if point.load * TIE > highest else point.load
         shortfalls = not _qualifies(point, target), not point.meets, point.refused
-        return *shortfalls, point.replicas, point.attention_error, -load, point.peak_cache_bytes
+        return *shortfalls, point.replicas, point.attention_error, -load
+
+    standings = {point: standing(point) for point in points}
+
+    def rank(point: SweepPoint) -> tuple[float, ...]:
+        least = min(other.peak_cache_bytes for other in points if standings[other] == standings[point])
+        memory = max(point.peak_cache_bytes, _SAME_MEMORY * least)
+        return *standings[point], memory, point.max_seqs, point.page_size
 
     return sorted(points, key=rank)

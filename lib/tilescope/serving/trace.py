@@ -103,6 +103,15 @@ class Trace:
             taken = replace(taken, blocks=taken.blocks + offsets)
         return replace(taken, arrivals=taken.arrivals + rounds * period)
 
+    def recurring_blocks(self) -> NDArray[np.int64]:
+        """For each request, how many of its leading blocks have an id that the trace holds twice or more."""
+        if not len(self.blocks):
+            return np.zeros(len(self), np.int64)
+        _, which, times = np.unique(self.blocks, return_inverse=True, return_counts=True)
+        lone = np.append(np.flatnonzero((times == 1)[which]), len(self.blocks))
+        starts = np.append(0, self.block_ends[:-1])
+        return np.asarray(np.minimum(lone[lone.searchsorted(starts)], self.block_ends) - starts)
+
     def reusable_tokens(self) -> int:
         """Prompt tokens in leading blocks that an earlier line had: the most that a cache could reuse."""
         if not len(self.blocks):

@@ -19,6 +19,7 @@ from tilescope.serving.workload import Workload
 from tilescope.sim.explain import format_us
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment_files import save_experiment
+from tilescope.spec.saving import check_writable
 
 if TYPE_CHECKING:
     Flags = Any
@@ -86,6 +87,8 @@ def replay(
     ):
         if given and not applies:
             raise InputError(f"{_flag(min(given))} needs {needs}; leave it out")
+    if save:
+        check_writable(save)
     classes = classes or ("router" if trace == "router" else None)
     scenario = make_scenario(model, machine, classes, draft_model, **dict(serving), **dict(prices))
     with progress_bar() as progress:

@@ -2,7 +2,8 @@
 
 from tilescope.app.wording import bytes_text, counted, share_text
 from tilescope.serving.settings import Prices, Target
-from tilescope.serving.sweep import SweepPoint, Swept
+from tilescope.serving.sweep import Swept
+from tilescope.serving.sweep_point import SweepPoint
 from tilescope.sim.explain import format_us
 
 HEADINGS = (

@@ -21,7 +21,7 @@ from tilescope.app.wording import bytes_text, counted, sentence
 from tilescope.serving import replay_work as work
 from tilescope.serving.settings import MAX_REPLICAS, Prices, Serving, Target
 from tilescope.serving.speculation import speedups
-from tilescope.serving.sweep import SweepPoint
+from tilescope.serving.sweep_point import SweepPoint
 
 _Value = TypeVar("_Value")
 _VIEWS = {

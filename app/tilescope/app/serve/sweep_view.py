@@ -8,7 +8,8 @@ from tilescope.app.serve import advice
 from tilescope.app.serve.desk import ReplayDesk
 from tilescope.app.wording import micro
 from tilescope.serving.settings import Prices, Target
-from tilescope.serving.sweep import SweepPoint, Swept
+from tilescope.serving.sweep import Swept
+from tilescope.serving.sweep_point import SweepPoint
 
 _ALIGN = "l" + "r" * (len(advice.HEADINGS) - 1)
 
