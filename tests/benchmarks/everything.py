@@ -112,6 +112,10 @@ ARM = """(parts) => {
   const finished = () => answered() && !has("[data-state=running], [data-key=busy]");
   window.finished = has(".panel") && started.then((start) => until(finished, start));
 }"""
+# A slow run is held for a moment. A move before it starts would have the cores to itself.
+UNDER_WAY = (
+    "(shown) => !shown.some((busy) => busy.isConnected && busy.textContent.includes('About to start'))"
+)
 # The time that each frame takes while zooming, and that each hover takes.
 ZOOM = """async (canvas) => {
   const box = canvas.getBoundingClientRect(), frames = [], hovers = [];
@@ -248,6 +252,7 @@ class Pages:
         times = []
         for _ in range(MOVES):
             self._moves += 1
+            self.page.wait_for_function(UNDER_WAY, arg=self["busy"].element_handles())
             times.append(self.enter(key, value + self._moves % 40 + 1, "drawn"))
         self.repaints.append(Row(name, size, median(times)))
 

@@ -64,7 +64,10 @@ def sweep_figure(points: Sequence[Point], label: str, machine: str, current: Any
             )  # fmt: skip
     if plain_label(to_text(current)) in names:
         place = names.index(plain_label(to_text(current)))
-        figure.add_vrect(place - 0.3, place + 0.3, fillcolor=colour("empty"), line_width=0, layer="below")
+        figure.add_shape(
+            type="rect", x0=place - 0.3, x1=place + 0.3, y0=0, y1=1, yref="paper",
+            fillcolor=colour("empty"), line={"width": 0}, layer="below",
+        )  # fmt: skip
     return figure
 
 

@@ -36,7 +36,10 @@ class LivePage:
         self._is_open: Callable[[], bool] = lambda: True
 
     def panel(self, draw: Draw, role: str = "", shows_progress: bool = False) -> Panel:
-        """Panels are drawn in the order in which they were made."""
+        """Panels are drawn in the order in which they were made.
+
+        One that `shows_progress` comes last, and again at each report, so it must ask for no job.
+        """
         panel = Panel(role=role)
         panel.dispatch = self._take
         self._panels[panel] = draw
@@ -62,10 +65,11 @@ class LivePage:
             self.message = _describe(error)
 
     def draw(self) -> None:
-        drawn = {panel: self._blocks(panel) for panel in self._panels}
+        drawn = {panel: self._blocks(panel) for panel in self._panels if panel not in self._progress_panels}
         self.jobs.finish_drawing()
-        for panel, blocks in drawn.items():
-            panel.show(self._blocks(panel) if panel in self._progress_panels else blocks)
+        drawn |= {panel: self._blocks(panel) for panel in self._progress_panels}
+        for panel in self._panels:
+            panel.show(drawn[panel])
 
     def handle_events(self, timeout: float) -> None:
         """Waits for one, takes any others that have come, and draws."""

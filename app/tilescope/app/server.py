@@ -2,9 +2,12 @@
 
 import signal
 import socket
+import sys
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
+from importlib import import_module
 
 import uvicorn
 from starlette.applications import Starlette
@@ -14,6 +17,7 @@ from starlette.types import ASGIApp
 
 from tilescope.app.access import Access
 from tilescope.app.assets import prepare_assets, serve_asset
+from tilescope.app.figures import base_figure
 from tilescope.app.guard import Guard
 from tilescope.app.learn.school import prepare_course
 from tilescope.app.marimo_caches import install_caches
@@ -33,9 +37,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than a learner's pause between two moves, and
 def build_app(access: Access) -> ASGIApp:
     install_caches()
     notebooks = [
-        Notebook(
-            path, shipped("notebooks") / f"{title.lower()}.py", _prepare_gently if title == "Learn" else None
-        )
+        Notebook(path, shipped("notebooks") / f"{title.lower()}.py", _PREPARATIONS.get(title))
         for title, path in PAGES.items()
     ]
 
@@ -79,3 +81,21 @@ def prepare_for_class() -> None:
 def _prepare_gently(query: QueryParams) -> None:
     """For a server that expected no class. It takes a fifth of the time, and leaves the rest to visitors."""
     threading.Thread(target=prepare_course, args=[query.get("page", ""), 4], daemon=True).start()
+
+
+def _load_early(module: str, _: QueryParams) -> None:
+    """A page's code and plotly's, which its first visitor would wait for, while the browser loads its own."""
+
+    def load() -> None:
+        import_module(module)
+        base_figure({}, {}).add_scatter().to_json()
+
+    if module not in sys.modules:
+        threading.Thread(target=load, daemon=True).start()
+
+
+_PREPARATIONS: dict[str, Callable[[QueryParams], None]] = {
+    "Tune": partial(_load_early, "tilescope.app.tune.page"),
+    "Serve": partial(_load_early, "tilescope.app.serve.page"),
+    "Learn": _prepare_gently,
+}

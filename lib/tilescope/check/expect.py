@@ -52,7 +52,9 @@ def expect_attention(
         if originals:
             excess = max(excess, cache_excess(call.cache, given, held, slots >= 0))
         chosen = tokens[places] - call.token_range(sequence).start
-        for kv_heads in _slices(problem.kv_heads, len(slots) * problem.head_dim):
+        # Heads with many scores go one by one, since those of several would be copied to regroup them.
+        for_each_key = max(problem.head_dim, len(places) * problem.group)
+        for kv_heads in _slices(problem.kv_heads, len(slots) * for_each_key):
             blocks = _score_blocks(len(places), kv_heads, problem.group, len(given[0]))
             # One float64 copy of the keys at a time: it is the largest thing here.
             keys = _HeadBlock(call, sequence, kv_heads, held)

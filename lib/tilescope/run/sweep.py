@@ -19,6 +19,7 @@ from tilescope.spec.experiment import Experiment, fields_for
 from tilescope.spec.field_text import choices, to_text, type_parts
 from tilescope.spec.layers import Layer, operation_of
 from tilescope.spec.machine_files import machine_names
+from tilescope.spec.problem import Problem
 from tilescope.spec.schedule import Schedule
 
 MAX_POINTS = 4096
@@ -113,18 +114,17 @@ def _predict(experiments: list[Experiment]) -> list[dict[str, Any]]:
     machine = machine_of(experiments[0])
     try:
         lists = [list(steps_of(each).values()) for each in experiments]
-        steps = [step for own in lists for step in own]
-        times = estimate([step.problem for step in steps], [step.schedule for step in steps], machine)
+        distinct: dict[tuple[Problem, Schedule], int] = {}  # a field changes few of a layer's steps
+        rows = [[distinct.setdefault((s.problem, s.schedule), len(distinct)) for s in own] for own in lists]
+        times = estimate([problem for problem, _ in distinct], [tile for _, tile in distinct], machine)
     except InputError as error:
         if len(experiments) == 1:
             return [{"note": str(error)}]
         half = len(experiments) // 2
         return _predict(experiments[:half]) + _predict(experiments[half:])
     found: list[dict[str, Any]] = []
-    ends = np.cumsum([len(own) for own in lists])[:-1]
-    for own, took, legal in zip(
-        lists, np.split(times.predicted_us, ends), np.split(times.legal, ends), strict=True
-    ):
+    for own, places in zip(lists, rows, strict=True):
+        took, legal = times.predicted_us[places], times.legal[places]
         if legal.all():
             priced = {step.name: (step.problem, time) for step, time in zip(own, took.tolist(), strict=True)}
             spans = step_spans(priced, edges({step.name: step for step in own}))

@@ -25,16 +25,16 @@ def pool_figure(replica: ReplicaLog, whole: bool) -> go.Figure:
     pages = {state: history.column(state) / replica.tables for state in PAGE_COLOURS}
     total = float(replica.settings.pages or 1)
     top = total if whole else min(total, 1.15 * max(1, total - pages["free"].min()))
-    times = history.times.tolist()
+    times = history.times
     figure = base_figure(
-        _TIME | {"range": [0, times[-1] or 1]},
+        _TIME | {"range": [0, float(times[-1]) or 1]},
         {"title": {"text": "Pages", "standoff": 10}, "range": [0, top]} | _TICKS,
     )
-    steps = np.minimum(history.column("step"), replica.steps - 1).tolist()
+    steps = np.minimum(history.column("step"), replica.steps - 1)
     for state, name in PAGE_COLOURS.items():
         figure.add_scatter(
             x=times,
-            y=pages[state].tolist(),
+            y=pages[state],
             name=state,
             stackgroup="pool",
             fillcolor=colour(name),

@@ -1,7 +1,7 @@
 """What the Tune page searches, and its controls. No text from a visitor is used as a path or as code."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from tilescope.app.blocks import Block, choice, entry, group, text, upload
@@ -22,13 +22,18 @@ from tilescope.tune.session import checked_name
 _CACHE_HINTS = {"page_size": "16,64,256", "dtype": "f16,int8,int4"}
 
 
+@cache
+def _built_in_profiles() -> list[Profile]:
+    return list(map(load_profile, profile_names()))
+
+
 class Settings:
     def __init__(self) -> None:
         self.search, self.session = Search(), ""
         self.own_profile: Profile | None = None
 
     def profiles(self, op: str, kind: str) -> dict[str, Profile]:
-        everyone = [*map(load_profile, profile_names()), *filter(None, [self.own_profile])]
+        everyone = [*_built_in_profiles(), *filter(None, [self.own_profile])]
         return {each.name: each for each in everyone if kind in each.kinds and each.has(op)}
 
     def fitted(self, experiment: Experiment, op: str, kind: str) -> Search:
