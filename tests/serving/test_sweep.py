@@ -112,3 +112,11 @@ def test_formats_share_their_replays_only_if_they_are_priced_alike(machine):
     (int8, fp8), others = map(priced, ["int8", "fp8"]), map(priced, ["bf16", "int4"])
     assert int8 == fp8
     assert all(told != int8[0] for told, _ in others)
+
+
+def test_another_format_wins_if_the_first_needs_more_replicas_on_the_longer_trace():
+    short = ts.make_trace("chat", LLAMA, ts.Workload(requests=60, rate=50, prefix_tokens=0))
+    target = ts.Target(tpot_ms=20, sweep_requests=60)
+    swept = ts.sweep_serving(short, LLAMA.change(load=0.8), target, [16], ["bf16", "int8"], [256])
+    assert [(point.cache_dtype, point.replicas) for point in swept.points] == [("int8", 1), ("bf16", 1)]
+    assert (swept.best.cache_dtype, swept.best.replicas, swept.best.meets) == ("int8", 1, True)

@@ -82,9 +82,9 @@ def sweep_serving(
     sweep.every_limit(
         middle_size, sweep.ranked()[0].cache_dtype, limits
     )  # to show what the others would cost
-    points, best = sweep.ranked(), None
-    if _qualifies(points[0], target):
-        best = _as_it_would_run(longer, scenario, target, points[0], lambda *_: report("Replaying the best"))
+    points, best = _confirmed(
+        longer, scenario, target, sweep.ranked(), lambda *_: report("Replaying the best")
+    )
     peak_rate = len(stretch) / stretch.seconds * scenario.serving.load
     return Swept(target, peak_rate, best, len(longer), points)
 
@@ -192,15 +192,20 @@ def _could_win(point: SweepPoint, leader: SweepPoint, target: Target) -> bool:
     return point.attention_error <= (leader.attention_error if unbeatable else target.max_error / 100)
 
 
-def _as_it_would_run(
-    trace: Trace, scenario: Scenario, target: Target, point: SweepPoint, progress: Progress
-) -> SweepPoint:
-    chosen = _with_cache(scenario, point.page_size, point.cache_dtype).change(max_seqs=point.max_seqs)
+def _confirmed(
+    trace: Trace, scenario: Scenario, target: Target, points: list[SweepPoint], progress: Progress
+) -> tuple[list[SweepPoint], SweepPoint | None]:
+    """The points with the winner first, and the winner as it would run on a longer trace.
 
-    def on(replicas: int, give_up: bool) -> SweepPoint | None:
-        share = replicas if replicas > MAX_REPLICAS else 1
-        dealt, changed = trace.dealt(share) if share > 1 else trace, chosen.change(replicas=replicas // share)
-        replayed, whole = try_replay(dealt, changed, target if give_up else None, progress, history=True)
+    If the first needs more replicas there, another format may do without them.
+    """
+
+    def on(replicas: int, point: SweepPoint, give_up_on: Target | None) -> SweepPoint | None:
+        share = replicas if replicas > MAX_REPLICAS else 1  # one replica then stands for them all
+        chosen = _with_cache(scenario, point.page_size, point.cache_dtype)
+        chosen = chosen.change(max_seqs=point.max_seqs, replicas=replicas // share)
+        dealt = trace.dealt(share) if share > 1 else trace
+        replayed, whole = try_replay(dealt, chosen, give_up_on, progress, history=True)
         if not whole:
             return None
         one = point_of(replayed, target)
@@ -208,12 +213,19 @@ def _as_it_would_run(
             one, replicas=replicas, devices=share * one.devices, requests_per_s=share * one.requests_per_s
         )
 
-    for replicas in sorted({math.ceil(point.replicas * more) for more in _MORE_REPLICAS}):
-        if (found := on(replicas, give_up=True)) and found.meets:
-            return found
-    missing = on(point.replicas, give_up=False)
-    assert missing
-    return missing
+    if not _qualifies(first := points[0], target):
+        return points, None
+    rivals = {point.cache_dtype: point for point in reversed(points) if point.refused <= first.refused}
+    trials = {
+        (math.ceil(point.replicas * more), points.index(point))
+        for point in rivals.values()
+        if _qualifies(point, target)
+        for more in _MORE_REPLICAS
+    }
+    for replicas, place in sorted(trials, key=lambda trial: (trial[0], points[trial[1]].attention_error)):
+        if (found := on(replicas, points[place], target)) and found.meets:
+            return [points[place], *points[:place], *points[place + 1 :]], found
+    return points, on(first.replicas, first, None)
 
 
 def _qualifies(point: SweepPoint, target: Target) -> bool:
