@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy.linalg import hadamard
 
 from tilescope.check.faults.fault import Fault, Query, Settings, github
 from tilescope.check.faults.host import Cut, Host
@@ -36,7 +35,8 @@ class StaysRotated(Host):
         keys, values = super().load_keys(rows, slots)
         part = values if self.rotated == "values" else keys
         size = np.gcd(part.shape[1], self.block or 1 << 20)
-        mixed = (part.reshape(-1, size) @ hadamard(size).astype(np.float32) / size**0.5).reshape(part.shape)
+        hadamard = np.where(np.bitwise_count(np.arange(size)[:, None] & np.arange(size)) % 2, -1, 1)
+        mixed = (part.reshape(-1, size) @ hadamard.astype(np.float32) / size**0.5).reshape(part.shape)
         return (keys, mixed) if self.rotated == "values" else (mixed, values)
 
 
