@@ -170,6 +170,16 @@ def test_help_lists_every_field(capsys):
     assert {name.replace("_", "-") for op in PROBLEMS for name in fields_for(op)} <= listed
 
 
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [("run", "Devices: Tokens in the batch [default 128]"), ("replay", "0 reuses none [seconds]")],
+)
+def test_help_gives_units_and_each_operations_default(capsys, monkeypatch, command, words):
+    monkeypatch.setenv("COLUMNS", "200")
+    assert main([command, "--help"]) == 0
+    assert words in capsys.readouterr().out
+
+
 def test_the_file_and_the_link_in_the_docs_are_one_experiment(tmp_path):
     text = (DOCS / "formats.md").read_text()
     (tmp_path / "docs.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.S)[1])

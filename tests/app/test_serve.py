@@ -64,7 +64,10 @@ def test_replay_saves_a_step_and_sweeps(command):
     found = command(f"{line} --json")
     assert found["best"]["meets"] and {point["max_seqs"] for point in found["points"]} == {2}
     assert "--page-size 32 --cache-dtype bf16 --max-seqs 2 --replicas 1" in command(line)
-    assert "No setting meets the target" in command(f"{line} --tpot-ms 0.1", 1)
+    assert (found["model"], found["machine"]) == ("llama-3.1-8b", "h100")
+    missed = command(f"{line} --tpot-ms 0.1 --tensor-parallel 2", 1)
+    assert "No setting meets the target" in missed and "later ones within 100 us" in missed
+    assert "llama-3.1-8b with bf16 weights, simulated on 2 x h100" in missed
     assert "past max_error" in command(f"{line} --cache-dtype int4", 1)
     assert "Every request is refused" in command(f"{line} --max-context 2", 1)
     assert command("replay trace.csv --start 0.2 --duration 0.5 --json")["prompt_tokens"] == 900

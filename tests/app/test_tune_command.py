@@ -29,6 +29,7 @@ def test_tuning_this_cpu_ends_in_a_file_that_runs(tilescope):
     assert tilescope("run best.toml --json")["ok"]
 
     again = tilescope("tune --session first")
+    assert "attention batch=2 kv_len=300,77" in again
     assert "0 new samples" in " ".join(again.split()) and f"tile_kv={found['best']['tile_kv']}" in again
     assert [(each["session"], each["state"]) for each in tilescope("sessions --json")] == [
         ("first", "finished")
@@ -49,6 +50,14 @@ def test_a_simulated_machine_with_the_kernels_own_names(tilescope, tmp_path):
     assert found["parameters"] == {"BLOCK_M": 16, "BLOCK_N": 32} and found["default"]["tile_m"] == 256
     assert (found["measured"], found["times"]) == (0, "simulated on h100")
     assert "triton.Config({'BLOCK_M': 16, 'BLOCK_N': 32})" in (tmp_path / "configs.py").read_text()
+
+
+def test_refused_timings_leave_the_shortlists_session_as_it_was(tilescope):
+    words = "tune --m 16 --dtype f16 --machine h100 --profile triton-matmul --tile-m 16 --tile-n 32"
+    tilescope(f"{words} --shortlist tiles.csv")
+    before = tilescope("sessions --json")
+    assert "fill that column in" in tilescope(f"{words} --timings tiles.csv", status=2)
+    assert tilescope("sessions --json") == before and before[0]["state"] == "finished"
 
 
 def test_no_working_candidate_is_a_failed_check(tilescope):

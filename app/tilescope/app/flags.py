@@ -54,11 +54,12 @@ def _own_flags() -> list[Flag]:
 def _flag_of(name: str) -> Flag:
     """It is listed under the first operation that has the field, with a line for each other meaning."""
     (op, first), *others = [(op, fields_for(op)[name]) for op in PROBLEMS if name in fields_for(op)]
-    lines = {first.description: describe(first)}
+    lines = {(first.description, first.default): describe(first)}
     for other, declared in others:
-        lines.setdefault(declared.description, f"{OP_TITLES[other]}: {describe(declared)}")
+        meaning = declared.description, declared.default
+        lines.setdefault(meaning, f"{OP_TITLES[other]}: {describe(declared)}")
     if name in LENGTH_FIELDS:
-        lines["forms"] = "As 4k, a list, 1k..8k, normal(mean,sd) or lognormal(median,sigma)"
+        lines["forms", None] = "As 4k, a list, 1k..8k, normal(mean,sd) or lognormal(median,sigma)"
     title = "Experiment" if name in Experiment.model_fields else OP_TITLES[op]
     if name in Schedule.model_fields:
         title = "Schedule" if Schedule.applies(name, op, "cpu") else "Schedule of an accelerator"

@@ -8,7 +8,7 @@ from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
 from tilescope.spec.field_text import choices, read_fields, to_text
-from tilescope.spec.value import Value
+from tilescope.spec.value import Value, tags_of
 
 _Value = TypeVar("_Value", bound=Value)
 Flag = tuple[str, Any]  # its name, and its annotated type
@@ -31,8 +31,10 @@ def field_flag(name: str, declared: FieldInfo, group: Group, help_text: str | No
 
 
 def describe(declared: FieldInfo) -> str:
-    """A field's help text, with its choices and its default."""
+    """A field's help text, with its choices or its unit, and its default."""
     notes = [] if choices(declared) in ([], [False, True]) else [", ".join(map(str, choices(declared)))]
+    if (unit := tags_of(declared)["unit"]) and unit not in str(declared.description).lower().split():
+        notes.append(unit)
     if declared.default not in (None, (), False, ""):
         notes.append(f"default {to_text(declared.default)}")
     return f"{declared.description} [{'; '.join(notes)}]" if notes else str(declared.description)

@@ -67,7 +67,8 @@ class Tuner:
 
     def run(self, progress: Progress = quiet) -> Tuning:
         tuning = self.tuning
-        self._save_session("unfinished", "")
+        if not self._timings:  # those leave nothing to resume, and may be refused
+            self._save_session("unfinished", "")
         if self._benches:
             self._measure(self._benches, progress)
         elif self._timings:

@@ -13,9 +13,11 @@ from tilescope.serving.opened_step import OpenedStep, open_step
 from tilescope.serving.replay import replay as run_replay
 from tilescope.serving.report import LATENCIES, STATISTICS, summarise
 from tilescope.serving.request import GENERATED, make_scenario, make_trace
+from tilescope.serving.scenario import Scenario
 from tilescope.serving.settings import Prices, Serving, Stretch, Target
 from tilescope.serving.sweep import Swept, sweep_serving
 from tilescope.serving.workload import Workload
+from tilescope.sim import get_machine
 from tilescope.sim.explain import format_us
 from tilescope.spec.errors import InputError
 from tilescope.spec.experiment_files import save_experiment
@@ -101,7 +103,8 @@ def replay(
             }
             swept = sweep_serving(requests, scenario, target, **kept, progress=progress)
             found: dict[str, Any] = asdict(swept) | {"target": dict(target), "simulated": True}
-            words = _sweep_report(swept, prices)
+            found |= {"model": scenario.model.name, "machine": _machine_name(scenario)}
+            words = _sweep_report(swept, scenario)
         elif step is not None:
             opened = open_step(requests, scenario, step, progress=progress)
             found = {name: value for name, value in vars(opened).items() if name != "experiments"}
@@ -204,8 +207,18 @@ def _step_report(opened: OpenedStep) -> list[str]:
     ]
 
 
-def _sweep_report(swept: Swept, prices: Prices) -> list[str]:
-    lines = advice.advice(swept, prices)
+def _machine_name(scenario: Scenario) -> str:
+    return get_machine(scenario.machine, measure=False).name
+
+
+def _sweep_report(swept: Swept, scenario: Scenario) -> list[str]:
+    target, serving = swept.target, scenario.serving
+    devices = f"{serving.tensor_parallel} x " * (serving.tensor_parallel > 1) + _machine_name(scenario)
+    lines = [
+        ("Serving", f"{scenario.model.name} with {serving.weights} weights, simulated on {devices}."),
+        ("Target", f"{advice.latencies(target, target.ttft_ms, target.tpot_ms)}."),
+        *advice.advice(swept, scenario.prices),
+    ]
     if swept.best:
         settings = advice.settings_of(swept.best).items()
         lines.append(("Flags", " ".join(f"{_flag(name)} {value}" for name, value in settings if value)))

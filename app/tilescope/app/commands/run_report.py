@@ -1,32 +1,13 @@
 """The text that `tilescope run` prints."""
 
+from tilescope.app.problem_text import problem_text
 from tilescope.app.terminal import labelled
 from tilescope.plan.expert_load import expert_load
 from tilescope.run.result import Result
 from tilescope.sim.explain import format_us
 from tilescope.spec.field_text import to_text
-from tilescope.spec.layers import Layer
-from tilescope.spec.mla import MlaLayer
-from tilescope.spec.problem import Attention, Problem
 
 _LABEL_WIDTH = 11
-_ALWAYS_SHOWN = (  # in this order, before the others
-    *(
-        "scheme",
-        "kind",
-        "collective",
-        "devices",
-        "m",
-        "n",
-        "k",
-        "rows",
-        "width",
-        "tokens",
-        "experts",
-        "per_token",
-    ),
-    *("batch", "kv_len", "q_len", "heads", "kv_heads", "head_dim", "hidden", "inner", "dtype"),
-)
 
 
 def report(result: Result) -> str:
@@ -41,7 +22,7 @@ def report(result: Result) -> str:
         took += " with the devices' shards run in turn"
     schedule = " ".join(f"{name}={to_text(value)}" for name, value in done.schedule if value is not None)
     lines = [
-        ("Problem", _describe(result.experiment.problem)),
+        ("Problem", problem_text(result.experiment.problem)),
         ("Schedule", schedule),
         ("Sample", f"Too large to run here, so this ran on {done.sample}." if done.sample else ""),
         ("Verdict", f"{verdict.summary}.{checked if verdict.checked_rows < verdict.rows else ''}"),
@@ -94,20 +75,4 @@ def _step_table(result: Result) -> list[str]:
             format_us(step["predicted_us"]),
         )
         lines.append(layout.format(step["stage"], step["name"], " x ".join(map(str, sizes)), *figures))
-    return lines
-
-
-def _describe(problem: Problem | Layer) -> str:
-    """Its sizes, and every other field that is not at its default."""
-    fields = problem.model_dump()
-    uses = getattr(problem, "uses", lambda name: True)
-    shown = {name: fields[name] for name in _ALWAYS_SHOWN if fields.get(name) is not None and uses(name)}
-    shown |= problem.model_dump(exclude_defaults=True)
-    attention = problem.attention if isinstance(problem, MlaLayer) else problem
-    if isinstance(attention, Attention):
-        for name, lens in (("kv_len", attention.kv_lens), ("q_len", attention.q_lens)):
-            if isinstance(shown[name], tuple) and len(lens) > 8:
-                shown[name] = f"{lens.min()}..{lens.max()}"
-    if "scale" in shown:
-        shown["scale"] = f"{shown['scale']:.5g}"
-    return " ".join([problem.op, *(f"{name}={to_text(value)}" for name, value in shown.items())])
+    return [*lines, "", "A tile is queries x keys, rows x columns, or a matmul's m x k x n."]

@@ -1,6 +1,5 @@
 """`tilescope tune`: finds the best schedule for an experiment, and exports it."""
 
-import json as json_format
 import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 from tilescope.app.flags import ExperimentFlags, experiment_from
-from tilescope.app.terminal import progress_bar
+from tilescope.app.terminal import Switch, print_json, progress_bar
 from tilescope.app.tune.printout import printout
 from tilescope.run.result import run_experiment
 from tilescope.spec.errors import InputError
@@ -22,7 +21,6 @@ from tilescope.tune.search import knob_name
 from tilescope.tune.session import own_names, tune_experiment
 from tilescope.tune.tuning import Tuning
 
-_Switch = Annotated[bool, Parameter(negative=())]
 _Settings = Annotated[list[str] | None, Parameter(negative=(), metavar="NAME=X")]
 
 
@@ -95,7 +93,7 @@ class MeasuringFlags:
     cluster: str | None = None
     session: str | None = None
     store: Path | None = None
-    fresh: _Switch = False
+    fresh: Switch = False
 
 
 @Parameter(name="*", group=Group("Export", sort_key=-1))
@@ -136,7 +134,7 @@ def tune(
     source: str | None = None,
     /,
     *,
-    json: _Switch = False,
+    json: Switch = False,
     search: SearchFlags | None = None,
     measuring: MeasuringFlags | None = None,
     exports: ExportFlags | None = None,
@@ -147,8 +145,8 @@ def tune(
     Parameters
     ----------
     source
-        An experiment's TOML file or link, or a preset: mla-low-latency or mla-high-throughput.
-        Its schedule is the current config. A model, and then any other flag, changes it.
+        An experiment's TOML file or link; a preset: mla-low-latency or mla-high-throughput; or a model.
+        Its schedule is the current config. Flags change it.
     json
         Print JSON.
     """
@@ -179,7 +177,10 @@ def tune(
         )
         raise
     _export(tuning, exports or ExportFlags())
-    print(json_format.dumps(tuning.summary(), indent=2) if json else printout(tuning))
+    if json:
+        print_json(tuning.summary())
+    else:
+        print(printout(tuning))
     return 0 if tuning.ok else 1
 
 

@@ -40,7 +40,7 @@ def advice(swept: Swept, prices: Prices) -> list[tuple[str, str]]:
         f"{bytes_text(best.peak_cache_bytes)} of a {bytes_text(best.cache_bytes)} cache."
     )
     latency = (
-        f"{_latencies(target, best.ttft_ms, best.tpot_ms)}, simulated over {swept.best_requests:,} of them."
+        f"{latencies(target, best.ttft_ms, best.tpot_ms)}, simulated over {swept.best_requests:,} of them."
         + " That misses the target, even with twice the replicas; raise sweep_requests." * (not best.meets)
     )
     traffic = (
@@ -87,7 +87,7 @@ def _rate(per_second: float) -> str:
     return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
 
 
-def _latencies(target: Target, ttft_ms: float, tpot_ms: float) -> str:
+def latencies(target: Target, ttft_ms: float, tpot_ms: float) -> str:
     return (
         f"{target.percentile:g}% of requests get a first token within {ms_text(ttft_ms)} and later ones "
         f"within {ms_text(tpot_ms)}"
@@ -105,6 +105,6 @@ def _why_none(swept: Swept) -> str:
         return "Every request is refused; a replay gives the reasons."
     quickest = min(point.ttft_ms for point in served), min(point.tpot_ms for point in served)
     return (
-        f"No setting meets the target at any load. On an idle server, {_latencies(target, *quickest)}, "
+        f"No setting meets the target at any load. On an idle server, {latencies(target, *quickest)}, "
         "simulated. Relax the target, or try tensor_parallel, smaller weights or a faster machine."
     )

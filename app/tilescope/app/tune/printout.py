@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from itertools import islice
 
+from tilescope.app.problem_text import problem_text
 from tilescope.app.terminal import labelled
 from tilescope.app.tune.tables import candidates_table, cases_table, rewrites_table
 from tilescope.tune import wording
@@ -32,6 +33,7 @@ def printout(tuning: Tuning) -> str:
     main, before = tuning.main, tuning.baseline
     of_case = f" ({main.case.label})" * (len(tuning.outcomes) > 1)
     lines = [
+        ("Problem", problem_text((tuning if tuning.is_layer else main.case).experiment.problem)),
         ("Result", f"{wording.headline(tuning)} {wording.verdict(tuning)}"),
         ("Winner", wording.knobs_text(main, main.best) + of_case if main.best else ""),
         ("Current", wording.knobs_text(before, before.current) if before.current else ""),
