@@ -52,6 +52,16 @@ def test_a_simulated_machine_with_the_kernels_own_names(tilescope, tmp_path):
     assert "triton.Config({'BLOCK_M': 16, 'BLOCK_N': 32})" in (tmp_path / "configs.py").read_text()
 
 
+def test_a_table_shows_what_splits_would_save_its_smallest_batch(tilescope):
+    words = (
+        "tune --heads 32 --kv-heads 4 --machine h100 --profile triton-paged --batches 1,64 --lengths 256,8k"
+    )
+    cases = {each["case"]: each for each in tilescope(f"{words} --json")["cases"]}
+    split = cases["batch=1 kv_len=8192"]["rewrites"][0]
+    assert split["schedule"]["split_kv"] > 0 and split["saving"] > 0.5
+    assert "batch=1 kv_len=8192: Split the keys" in tilescope(words)
+
+
 def test_refused_timings_leave_the_shortlists_session_as_it_was(tilescope):
     words = "tune --m 16 --dtype f16 --machine h100 --profile triton-matmul --tile-m 16 --tile-n 32"
     tilescope(f"{words} --shortlist tiles.csv")

@@ -75,12 +75,21 @@ class Tuner:
             self._read_timings(self._timings, progress)
         else:
             self._simulate(progress)
-        for outcome in tuning.outcomes if tuning.is_layer else [tuning.main]:
+        for outcome in self._worth_rewriting():
             if not outcome.is_listed:
                 outcome.rewrites = find_rewrites(outcome, progress)
         tuning.notes += layer_notes(tuning)
         self._save_session("finished", headline(tuning))
         return tuning
+
+    def _worth_rewriting(self) -> list[Outcome]:
+        """Of a table, also the bucket with the fewest and longest sequences, where splits gain most."""
+        tuning = self.tuning
+        if tuning.is_layer:
+            return tuning.outcomes
+        main, sizes = tuning.main, [each.case.bucket for each in tuning.outcomes if each.case.bucket]
+        sparsest = sorted(sizes, key=lambda size: (size[0], -size[1]))[:1]
+        return [each for each in tuning.outcomes if each is main or each.case.bucket in sparsest]
 
     def _save_session(self, state: str, summary: str) -> None:
         needs_more = self._is_own_kernel or bool(self._timings)

@@ -142,7 +142,7 @@ def rewrites_table(tuning: Tuning) -> Table | None:
     found = [(outcome, rewrite) for outcome in tuning.outcomes for rewrite in outcome.rewrites]
     rows = [
         [
-            f"{outcome.case.label}: " * tuning.is_layer + rewrite.change,
+            f"{outcome.case.label}: " * (len(tuning.outcomes) > 1) + rewrite.change,
             f"{rewrite.saving:.0%}",
             _time_cell(rewrite.predicted_us),
             wording.fields_text(
