@@ -5,7 +5,7 @@ from typing import Any
 from tilescope.run.progress import Progress, quiet
 from tilescope.run.sweep import Point, compare_variants
 from tilescope.spec.attention import Attention
-from tilescope.spec.errors import InputError
+from tilescope.spec.errors import InputError, check_type
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.mla import MlaLayer
 
@@ -62,6 +62,7 @@ def compare_cache_modes(
     experiment: Experiment, *, measure: bool = True, progress: Progress = quiet
 ) -> list[Point]:
     """Every mode stores the same keys and values. Without `measure`, only size and simulated time."""
+    check_type("experiment", experiment, Experiment, "make_experiment")
     if not isinstance(experiment.problem, Attention | MlaLayer):
         raise InputError(f"a {experiment.problem.op} has no cache; only attention has")
     return compare_variants(

@@ -10,6 +10,7 @@ from tilescope.run.layer import steps_of
 from tilescope.run.perfetto import both_timelines
 from tilescope.run.progress import Progress, quiet
 from tilescope.sim import Simulation, Simulations, get_machine, simulate, simulate_all
+from tilescope.spec.errors import check_type
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.layers import Layer
 from tilescope.spec.machine import Machine
@@ -112,6 +113,7 @@ def _finite(error: float) -> float | None:
 
 def run_experiment(experiment: Experiment, progress: Progress = quiet) -> Result:
     """A tile that the machine cannot run is refused, with the nearest one that it can."""
+    check_type("experiment", experiment, Experiment, "make_experiment")
     simulation = simulate_experiment(experiment)
     return Result(experiment, execute(experiment, progress), simulation)
 

@@ -14,7 +14,7 @@ from tilescope.run.progress import Progress, part_of, quiet
 from tilescope.run.result import machine_of
 from tilescope.sim import estimate, resolve
 from tilescope.sim.links import step_spans
-from tilescope.spec.errors import InputError
+from tilescope.spec.errors import InputError, check_type
 from tilescope.spec.experiment import Experiment, fields_for
 from tilescope.spec.field_text import choices, to_text, type_parts
 from tilescope.spec.layers import Layer, operation_of
@@ -47,6 +47,7 @@ def sweep(
     measure: bool = False,
     progress: Progress = quiet,
 ) -> list[Point]:
+    check_type("experiment", experiment, Experiment, "make_experiment")
     experiment.value_of(field)  # refuses an unknown name once, not at each point
     values = sweep_values(experiment, field) if values is None else values
     return compare_variants(

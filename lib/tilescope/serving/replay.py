@@ -13,7 +13,7 @@ from tilescope.serving.replica import Replica
 from tilescope.serving.scenario import Scenario
 from tilescope.serving.sequence import Batch
 from tilescope.serving.trace import MAX_SECONDS, Trace
-from tilescope.spec.errors import InputError
+from tilescope.spec.errors import InputError, check_type
 
 _BATCHES_PER_REPORT = 128
 _SECONDS_BEFORE_FORECAST = 5
@@ -69,6 +69,8 @@ def _stage(seconds: float, share: float) -> str:
 
 def set_up(trace: Trace, scenario: Scenario) -> tuple[Outcomes, list[Replica]]:
     """Outcomes that are still empty, and each replica that gets a request; the main model's come first."""
+    check_type("trace", trace, Trace, "make_trace")
+    check_type("scenario", scenario, Scenario, "make_scenario")
     serving, classes = scenario.serving, (*scenario.classes, STANDARD)
     if trace.seconds / serving.load > MAX_SECONDS:
         raise InputError(f"at a load of {serving.load:g}, the requests would take over 30 years; raise it")

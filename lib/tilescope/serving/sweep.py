@@ -18,7 +18,7 @@ from tilescope.serving.settings import MAX_PAGES, MAX_REPLICAS, Target
 from tilescope.serving.sweep_point import SweepPoint, point_of, try_replay
 from tilescope.serving.trace import Trace
 from tilescope.sim import get_machine
-from tilescope.spec.errors import InputError
+from tilescope.spec.errors import InputError, check_type
 from tilescope.spec.formats import FormatName
 
 PAGE_SIZES = (16, 64, 256)
@@ -57,6 +57,8 @@ def sweep_serving(
     progress: Progress = quiet,
 ) -> Swept:
     """Finds each format's best batch limit, and then the best page size of each format that could win."""
+    check_type("trace", trace, Trace, "make_trace")
+    check_type("scenario", scenario, Scenario, "make_scenario")
     if not (page_sizes and cache_dtypes and batch_limits):
         raise InputError("give at least one each of page_sizes, cache_dtypes and batch_limits")
     target = target or Target()

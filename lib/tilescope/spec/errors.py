@@ -12,6 +12,12 @@ class InputError(ValueError):
     """Something the user gave cannot be used. The message names it, and the fix."""
 
 
+def check_type(name: str, given: object, wanted: type, maker: str) -> None:
+    """For an argument that is easily given as the name or the file that `maker` takes."""
+    if not isinstance(given, wanted):
+        raise InputError(f"{name} is a {type(given).__name__}; build one with {maker}")
+
+
 def suggest(word: object, known: Iterable[str]) -> str:
     """A closing phrase for a message about an unknown name: the likely one, or else all of them."""
     names = list(known)

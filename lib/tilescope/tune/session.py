@@ -10,7 +10,7 @@ from typing import Any
 from tilescope.run.progress import Progress, quiet
 from tilescope.sim import get_machine
 from tilescope.sim.timings import read_timings
-from tilescope.spec.errors import InputError
+from tilescope.spec.errors import InputError, check_type
 from tilescope.spec.experiment import Experiment
 from tilescope.spec.experiment_files import from_toml
 from tilescope.tune.bench import Benches, InlineBench, ProcessBench
@@ -48,8 +48,8 @@ def tune_experiment(
     """
     if is_loading_script():
         raise ScriptLoaded
-    if not isinstance(experiment, Experiment | None):
-        raise InputError(f"experiment is a {type(experiment).__name__}; build one with make_experiment")
+    if experiment is not None:
+        check_type("experiment", experiment, Experiment, "make_experiment")
     if isinstance(listed := options.get("candidates"), str | os.PathLike):
         options["candidates"] = read_candidates(listed, own_names(experiment, options.get("profile")))
     is_own, search = function is not None or command is not None, Search(**options)
