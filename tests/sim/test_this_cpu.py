@@ -1,4 +1,7 @@
+import pytest
+
 from tilescope.sim import cpu, get_machine, machines, simulate
+from tilescope.spec.machine import Accuracy
 from tilescope.spec.problem import Attention
 
 
@@ -26,3 +29,16 @@ def test_this_cpu_is_measured_again_only_if_it_was_busy_or_its_file_is_damaged(t
     path.write_text("version = ")
     assert in_a_new_process(busy=False) == idle
     assert calls == [2, 2]
+
+
+@pytest.mark.parametrize(("error", "measurements"), [(10, 1), (60, 2)])
+def test_a_first_fit_that_is_poor_is_repeated_once(tmp_path, monkeypatch, error, measurements):
+    accuracy = {"decode": Accuracy(error=error, rows=6, source="this CPU")}
+    calls, found = [], get_machine("cpu", threads=2, measure=False).replace(accuracy=accuracy)
+    monkeypatch.setattr(machines, "_remembered_at", lambda isa, threads: tmp_path / "cpu.toml")
+    monkeypatch.setattr(machines, "is_busy", lambda: False)
+    monkeypatch.setattr(cpu, "measure_cpu", lambda threads: calls.append(threads) or found)
+    for _ in range(3):
+        monkeypatch.setattr(machines, "_measured", {})
+        get_machine("cpu", threads=2)
+    assert len(calls) == measurements

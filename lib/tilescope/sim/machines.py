@@ -18,6 +18,7 @@ from tilescope.spec.saving import save_text
 
 MachineLike = str | os.PathLike[str] | Machine
 _measured: dict[Path, Machine] = {}
+_POOR_PERCENT = 25  # in every family of kernels, which only a disturbance explains
 
 
 def get_machine(machine: MachineLike = "cpu", threads: int | None = None, measure: bool = True) -> Machine:
@@ -59,6 +60,10 @@ def remember_cpu(machine: Machine) -> None:
     from tilescope.kernels.native import isa
 
     path = _remembered_at(isa(), machine.cores)
+    # The load average lags, and misses a virtual machine's neighbours. A second poor fit stands.
+    least_error = min((each.error for each in machine.accuracy.values()), default=0)
+    if least_error > _POOR_PERCENT and not os.path.exists(path):
+        machine = machine.replace(sources=machine.sources | {"clock_mhz": WHILE_BUSY})
     _measured[path] = machine
     with suppress(OSError, InputError):  # with nowhere to write, each process measures for itself
         path.parent.mkdir(parents=True, exist_ok=True)
