@@ -122,7 +122,7 @@ def test_without_the_extra_the_way_to_get_it_is_given(command, tiny, monkeypatch
         assert "uv sync --extra model" in command(line, 2)
     monkeypatch.setattr(running, "find_spec", lambda name: None)
     visit = serve()
-    assert visit.find("finished")["value"] == "30 of 30"
+    assert visit.find("finished")["value"] == "30"
     visit.use("driver", "model")
     assert "uv sync --extra model" in visit.words("why")
 
@@ -156,11 +156,11 @@ def test_a_visitor_s_trace_is_replayed_swept_and_judged():
     visit.upload("workload_file", "mine.csv", (TRACE + "2,x,1\n").encode())
     assert "mine.csv, line 5" in visit.words("why")
     visit.upload("workload_file", "mine.csv", TRACE.encode())
-    assert visit.find("finished")["value"] == "3 of 3"
+    assert visit.find("finished")["value"] == "3"
     visit.use("page_size", "-4")
     assert "page_size" in visit.words("message")
     visit.use("start", "0.2")
-    assert visit.find("finished")["value"] == "2 of 2"
+    assert visit.find("finished")["value"] == "2"
     visit.use("view", "sweep")
     visit.use("sweep_requests", "8")
     visit.use("pages", "500")

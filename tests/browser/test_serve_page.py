@@ -5,7 +5,7 @@ def test_from_a_click_on_the_pool_to_a_checked_kernel(tab):
     page = tab.page.context.browser.new_page(viewport={"width": 1440, "height": 900})
     serve = type(tab)(page, tab.address)
     serve.load("serve/?v=1&requests=12&model=qwen3-0.6b&prefix_tokens=64&prompt_tokens=32")
-    assert serve.figure("finished") == "12 of 12"
+    assert serve.figure("finished") == "12"
     serve.set(pages=16)
     serve.finish()
     expect(serve["refusals"]).to_contain_text("the pool has 16")

@@ -30,8 +30,8 @@ def result_line(found: Summary) -> Block:
         "stats",
         stat(
             "Finished",
-            f"{found['finished']:,} of {found['requests']:,}",
-            f"{refused:,} refused" if refused else "none refused",
+            f"{found['finished']:,}",
+            f"{refused:,} more were refused" if refused else "requests; none refused",
             "bad" if refused else "",
             "finished",
         ),
@@ -47,7 +47,7 @@ def result_line(found: Summary) -> Block:
         stat(
             "Throughput, simulated",
             f"{found['output_tokens_per_s'] or 0:,.0f}",
-            "output tokens a second",
+            "output tokens/s",
             key="throughput",
         ),
         stat(
