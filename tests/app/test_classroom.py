@@ -21,7 +21,7 @@ from tilescope.app.page import PAGES
 from visitors import Visitor, moves
 
 PATHS = [f"{path}/" for path in PAGES.values()]
-SLOW = "v=1&heads=32&kv_heads=8&head_dim=128&kv_len=16384&q_len=8192"  # minutes in a worker
+SLOW = "v=1&heads=32&kv_heads=8&head_dim=128&kv_len=4096&q_len=4096&tile_q=4&tile_kv=1"  # a minute of kernel
 HUGE_PLAN = "v=1&batch=8192&kv_len=100..16000&q_len=100&heads=64&kv_heads=8&tile_q=8&machine=ascend910b"
 # Python runs this first in the server and in each worker.
 NOTE_NETWORK = """

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 from tilescope.app.crowding import note_work
 from tilescope.app.memory import LARGE_BYTES, is_server_too_large, server_bytes
@@ -67,7 +68,12 @@ class _Turn:
 
 
 _turns: set[_Turn] = set()
-_lock = threading.Lock()
+_lock, _installing = threading.Lock(), threading.Lock()
+
+
+def _trace(tracer: Any) -> None:
+    with _installing:  # Python 3.11 refuses a second thread while an audit hook holds up the first
+        sys.settrace(tracer)
 
 
 @contextmanager
@@ -79,11 +85,11 @@ def taking_turns(owner: object, is_wanted: Callable[[], bool] = lambda: True) ->
     turn, tracer = _Turn(owner, is_wanted), sys.gettrace()
     with _lock:
         _turns.add(turn)
-    sys.settrace(turn.on_call)
+    _trace(turn.on_call)
     try:
         yield
     finally:
-        sys.settrace(tracer)
+        _trace(tracer)
         turn.count()
         with _lock:
             _turns.remove(turn)
