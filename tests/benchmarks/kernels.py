@@ -50,16 +50,17 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--threads", type=int, default=available_threads())
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     options = parser.parse_args()
 
-    folder, limits = peers.install(*PEERS), measure_limits(options.threads)
+    folder, limits = peers.install(*options.peers), measure_limits(options.threads)
     print(f"{ts.isa()}, {options.threads} threads. Measured limits, in GB/s and GOP/s:")
     print(", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in limits.items()))
     print("Times are measured, in ms, and the best of interleaved runs; 'medians' is the ratio of medians.")
     print(f"{'':54} {'ours':>8} {'fastest correct peer':28} ratio medians target limit")
     entries = [*NAMED, *random_cases(options.random, options.seed)]
     entries = [entry for entry in entries if any(word in entry[0] for word in options.only or [""])]
-    libraries = [Library(name, folder, options.threads) for name in ("tilescope", *PEERS)]
+    libraries = [Library(name, folder, options.threads) for name in ("tilescope", *options.peers)]
     try:
         results = [compare(libraries, limits, entry, options.rounds) for entry in entries]
     finally:

@@ -6,8 +6,10 @@ import ml_dtypes
 import numpy as np
 
 from tilescope.check import reference
+from tilescope.sim import get_machine
 
-ROTATED_BYTES = 160 << 20  # several times any L3 that we met, so that each call's data comes from DRAM
+# Several times the shared cache, so that each call's data comes from DRAM.
+ROTATED_BYTES = int(max(160, 3 * get_machine("cpu", measure=False).l2_mib)) << 20
 STORED_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "fp8": 1, "int8": 1, "int4": 0.5}
 
 
