@@ -176,7 +176,8 @@ class Visitor:
                 await self._changed.wait()
 
     def _is_drawn(self):
-        return sum(bool(panel["blocks"]) for panel in self.panels.values()) >= 3 or self.find("failure")
+        """The toolbar is sent last."""
+        return list(self.panels.values())[-1]["blocks"] or self.find("failure")
 
     async def _read(self):
         try:
