@@ -80,6 +80,11 @@ class Outcome:
         return self.ties[0] if self.ties else None
 
     @property
+    def may_have_more_ties(self) -> bool:
+        """A simulation lists only so many."""
+        return not self.is_measured and sum(map(self.entries, self.ties)) == MOST_SIMULATED_TIES
+
+    @property
     def best_us(self) -> float | None:
         return self.time_us(self.best)
 

@@ -9,7 +9,7 @@ from tilescope.sim.explain import WORTH_SAYING, format_us
 from tilescope.spec.field_text import to_text
 from tilescope.spec.schedule import Schedule
 from tilescope.tune.device_timings import DEVICE
-from tilescope.tune.outcome import MOST_SIMULATED_TIES, Outcome
+from tilescope.tune.outcome import Outcome
 from tilescope.tune.ties import is_slower
 from tilescope.tune.tuning import Tuning
 
@@ -114,9 +114,7 @@ def ties_text(outcome: Outcome) -> str:
     others = f"{count} other{'s' * (count > 1)}"
     if outcome.is_measured:
         return f"{others} cannot be told from it."
-    return (
-        f"{'At least ' * (count + 1 == MOST_SIMULATED_TIES)}{others} within {WORTH_SAYING:.0%} in simulation."
-    )
+    return f"{'At least ' * outcome.may_have_more_ties}{others} within {WORTH_SAYING:.0%} in simulation."
 
 
 def effort(tuning: Tuning) -> str:

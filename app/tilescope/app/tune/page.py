@@ -26,7 +26,6 @@ from tilescope.spec.experiment_files import to_link
 from tilescope.spec.tables import MAX_TABLE_BYTES
 from tilescope.tune import wording
 from tilescope.tune.cases import list_cases
-from tilescope.tune.outcome import MOST_SIMULATED_TIES
 from tilescope.tune.search import Search
 from tilescope.tune.session import is_measured_here, reopen
 from tilescope.tune.store import Store, default_store
@@ -147,7 +146,7 @@ class TunePage(LivePage):
         gain = f"{current / best:.2f} times as fast" if best and current and best < current else ""
         ties = "cannot be told from the winner" if tuning.is_measured else "within 1% in simulation"
         measured = f"legal; {tuning.measured:,} measured" if tuning.is_measured else "legal, all simulated"
-        more = "+" * (not tuning.is_measured and len(tuning.ties) == MOST_SIMULATED_TIES)
+        more = "+" * tuning.main.may_have_more_ties
         return box(
             "stats",
             stat(f"{winner}, {kind}", time_text(best), gain, "good" if gain else "", "winner"),
