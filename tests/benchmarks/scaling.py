@@ -6,7 +6,6 @@ python tests/benchmarks/scaling.py [--only WORD ...]
 import argparse
 import os
 import sys
-import time
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -14,32 +13,25 @@ from statistics import median
 sys.path.append(str(Path(__file__).parents[1]))
 
 from kernel_race import with_tilescope
-from kernel_race.cases import NAMED, Attention, copies
+from kernel_race.cases import NAMED
 from kernel_race.limits import measure_limits
+from kernel_race.race import contenders, take_turn
 
 import tilescope as ts
 
 CORES = sorted(os.sched_getaffinity(0))
 COUNTS = sorted({len(CORES)} | {4**power for power in range(4) if 4**power < len(CORES)})
-ROUNDS, TURN_SECONDS = 3, 0.1
+ROUNDS = 3
 
 
 def milliseconds(case, isa, counts):
     """The median on each number of cores. The calls take their threads from the cores that they may use."""
     seconds, turns = {threads: [] for threads in counts}, count()
     with ts.use_isa(isa):
-        _, call = next(
-            (with_tilescope.attention if isinstance(case, Attention) else with_tilescope.matmul)(case, None)
-        )
+        _, call = next(contenders(with_tilescope, case, None))
         for threads in counts * ROUNDS:
             os.sched_setaffinity(0, CORES[:threads])
-            call(next(turns) % copies(case))  # wakes the threads
-            end = start = 0
-            while not start or time.perf_counter() < end:
-                copy, start = next(turns) % copies(case), time.perf_counter()
-                call(copy)
-                seconds[threads].append(time.perf_counter() - start)
-                end = end or start + TURN_SECONDS
+            seconds[threads] += take_turn(call, case, turns)
     return [1e3 * median(times) for times in seconds.values()]
 
 

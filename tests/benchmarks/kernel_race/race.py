@@ -16,6 +16,22 @@ from kernel_race.cases import Attention, copies
 TURN_SECONDS = 0.08
 
 
+def contenders(module, case, threads):
+    """A library's calls for this case, as (name, call). It may have none."""
+    make = getattr(module, "attention" if isinstance(case, Attention) else "matmul", lambda *_: ())
+    return make(case, threads)
+
+
+def take_turn(call, case, turns):
+    """The seconds of each call in one turn. `turns` counts the calls, which rotate through the copies."""
+    seconds, end, rotation = [], time.perf_counter() + TURN_SECONDS, copies(case)
+    while len(seconds) < 2 or time.perf_counter() < end:
+        copy, start = next(turns) % rotation, time.perf_counter()
+        call(copy)
+        seconds.append(time.perf_counter() - start)
+    return seconds[1:]  # the first call wakes the threads
+
+
 def _serve(library, peers_folder, threads, pipe):
     sys.path.append(str(peers_folder))
     module = importlib.import_module(f"kernel_race.with_{library}")
@@ -24,9 +40,8 @@ def _serve(library, peers_folder, threads, pipe):
         case, name = pipe.recv()
         if name is None:
             calls.clear()
-            make = getattr(module, "attention" if isinstance(case, Attention) else "matmul", lambda *_: ())
             try:
-                calls.update(make(case, threads))
+                calls.update(contenders(module, case, threads))
                 outs = {name: call(0) for name, call in calls.items()}
             except RuntimeError as error:
                 print(f"  {library} refuses {case}: {str(error).strip().splitlines()[-1][:80]}")
@@ -37,13 +52,8 @@ def _serve(library, peers_folder, threads, pipe):
                     for name, out in outs.items()
                 }
             )
-            continue
-        seconds, end, rotation = [], time.perf_counter() + TURN_SECONDS, copies(case)
-        while len(seconds) < 2 or time.perf_counter() < end:
-            copy, start = next(turns) % rotation, time.perf_counter()
-            calls[name](copy)
-            seconds.append(time.perf_counter() - start)
-        pipe.send(seconds[1:])  # the first call wakes the threads
+        else:
+            pipe.send(take_turn(calls[name], case, turns))
 
 
 class Library:
