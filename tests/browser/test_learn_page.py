@@ -2,6 +2,7 @@ import io
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 import tilescope as ts
 from other_kernels import flash
@@ -68,7 +69,10 @@ def test_answers_outlast_a_reload(learn):
     choose(learn, "test.layout", "NZ: strip by strip")
     learn.page.wait_for_url("**/?page=05_layouts")
     learn.page.reload()
-    assert learn["test.layout"].locator("[aria-selected=true]").inner_text() == "NZ: strip by strip"
+    # marimo builds a page before it shows it, so the answer is awaited until it can be seen.
+    chosen = learn["test.layout"].locator("[aria-selected=true]")
+    expect(chosen).to_be_visible()
+    assert chosen.inner_text() == "NZ: strip by strip"
 
 
 def test_a_kernel_is_diagnosed_by_upload(learn):
