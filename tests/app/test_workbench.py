@@ -141,6 +141,34 @@ def test_apply_gives_the_promised_time(visit):
     assert page.bench.scene.simulation.predicted_us == pytest.approx(promised, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("link", "words", "changed"),
+    [
+        ("op=devices&devices=4&scheme=matmul_all_reduce", "algorithm=direct", {"algorithm": "direct"}),
+        ("op=devices&scheme=matmul_all_reduce&devices=2&tokens=4096", "int8 on", {"link_dtype": "int8"}),
+        ("op=transfer&collective=all_reduce&rows=4096&width=4096", "int8 on", {"dtype": "int8"}),
+    ],
+)
+def test_advice_on_the_links_can_be_applied(visit, link, words, changed):
+    page = visit(f"v=1&machine=a100&{link}")
+    before, part = page.bench.scene.experiment, page.bench.scene.telling_part
+    assert words in page.words("explanation")
+    page.use("apply")
+    assert page.bench.scene.experiment == before.change(**changed)
+    after = page.bench.scene.parts[part.name].simulation.predicted_us
+    assert after == pytest.approx(part.simulation.changes[0].predicted_us)
+    assert after < part.simulation.predicted_us
+
+
+def test_the_bound_and_the_advice_are_of_one_step(visit):
+    """In a ring, one send is the longest step, but the attention steps take longer together."""
+    page = visit("v=1&machine=a100&op=devices&scheme=ring&devices=8")
+    steps = page.bench.scene.simulation.steps
+    assert max(steps, key=lambda name: steps[name].predicted_us).startswith("send")
+    assert page.words("explanation").startswith("Step attend")
+    assert page.find("bound")["value"] != "The links" and "attend" in page.find("bound")["note"]
+
+
 def test_a_selected_tile_is_marked_in_the_other_views(visit):
     page = visit()
     page.use("tiles", [5.5, 2.5])

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from math import inf
 from typing import Any, Literal
 
 from tilescope.app.blocks import Block, choice
@@ -95,10 +94,10 @@ class Scene:
 
     @property
     def telling_part(self) -> "Part":
-        """The first that cannot run, or else the slowest."""
-        return max(
-            self.parts.values(), key=lambda part: part.simulation.predicted_us if part.simulation else inf
-        )
+        """The first that cannot run, or else the one that the explanation names."""
+        if isinstance(self.simulation, Simulations):
+            return self.parts[self.simulation.slowest]
+        return next((part for part in self.parts.values() if not part.simulation), self.part)
 
     @property
     def run(self) -> Job[Execution]:

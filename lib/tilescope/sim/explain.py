@@ -1,5 +1,6 @@
 """The sentences that explain a simulated time, and the single change to a schedule that helps most."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -11,6 +12,7 @@ from tilescope.plan.tiling import round_up
 from tilescope.sim.breakdown import PARTS, Breakdown
 from tilescope.sim.estimates import estimate
 from tilescope.sim.links import link_us
+from tilescope.sim.pipeline import Floats
 from tilescope.spec.limits import MAX_TILE
 from tilescope.spec.machine import KernelName, Machine
 from tilescope.spec.problem import Attention, Matmul, Problem, Transfer
@@ -57,7 +59,12 @@ def single_changes(
     ]
     moves = [(name, value) for name, value in moves if value != getattr(resolved, name)]
     tried = [base.model_copy(update={name: value}) for name, value in moves]
-    times = estimate(problem, tried, machine).predicted_us
+    return _fastest_first(moves, tried, estimate(problem, tried, machine).predicted_us, predicted_us)
+
+
+def _fastest_first(
+    moves: Iterable[tuple[str, Any]], tried: list[Schedule], times: Floats, predicted_us: float
+) -> list[Change]:
     changes = [
         Change(name, value, schedule, time, 1 - time / predicted_us)
         for (name, value), schedule, time in zip(moves, tried, times.tolist(), strict=True)
@@ -131,20 +138,27 @@ def explain(breakdown: Breakdown, changes: list[Change]) -> str:
     return f"Bound by {cause} ({detail}); {advice}."
 
 
-def explain_links(problem: Transfer, schedule: Schedule, machine: Machine, predicted_us: float) -> str:
-    """For a collective that its messages bound. No schedule changes those, so its own fields are tried."""
+def link_changes(
+    problem: Transfer, schedule: Schedule, machine: Machine, predicted_us: float
+) -> list[Change]:
+    """The fastest first. No schedule changes a collective's messages, so these fields are the problem's."""
+    moves = {"algorithm": "direct" if problem.algorithm == "ring" else "ring", "dtype": "int8"}
+    tried = [problem.replace(**{name: value}) for name, value in moves.items()]
+    times = estimate(tried, schedule, machine).predicted_us
+    return _fastest_first(moves.items(), [schedule] * len(moves), times, predicted_us)
+
+
+def explain_links(problem: Transfer, changes: list[Change], machine: Machine, predicted_us: float) -> str:
+    """For a collective that its messages bound."""
     sizes = plan_links(problem).round_bytes
     waiting, sending = link_us(machine, len(sizes), 0), link_us(machine, 0, sizes.sum(dtype=float))
     rounds = f"{len(sizes):,} round{'s' * (len(sizes) > 1)}"
     cause = f"the latency of {rounds} of messages" if waiting > sending else "the bandwidth of the links"
-    other = "direct" if problem.algorithm == "ring" else "ring"
-    options = {
-        f"algorithm={other}": problem.replace(algorithm=other),
-        "int8 on the links": problem.replace(dtype="int8"),
-    }
-    times = estimate(list(options.values()), schedule, machine).predicted_us
-    best_us, best = min(zip(np.nan_to_num(times, nan=np.inf).tolist(), options, strict=True))
-    advice = _advice(best, predicted_us, best_us) or f"no other algorithm or format saves {WORTH_SAYING:.0%}"
+    advice = f"no other algorithm or format saves {WORTH_SAYING:.0%}"
+    if changes:
+        best = changes[0]
+        words = f"{best.value} on the links" if best.field == "dtype" else f"{best.field}={best.value}"
+        advice = _advice(words, predicted_us, best.predicted_us) or advice
     return f"Bound by {cause} ({max(waiting, sending) / predicted_us:.0%} of the time); {advice}."
 
 

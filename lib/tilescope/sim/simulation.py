@@ -12,6 +12,7 @@ from tilescope.sim.explain import (
     describe_error,
     explain,
     explain_links,
+    link_changes,
     single_changes,
 )
 from tilescope.sim.layout import lay_out
@@ -116,12 +117,15 @@ class Simulation:
 
     @cached_property
     def changes(self) -> list[Change]:
+        """Of one field each, the fastest first: the schedule's, or a collective's own if links bound it."""
+        if isinstance(self.problem, Transfer) and self.bound == "link":
+            return link_changes(self.problem, self.given, self.machine, self.predicted_us)
         return single_changes(self.problem, self.given, self.schedule, self.machine, self.predicted_us)
 
     @cached_property
     def explanation(self) -> str:
         if isinstance(self.problem, Transfer) and self.bound == "link":
-            return explain_links(self.problem, self.given, self.machine, self.predicted_us)
+            return explain_links(self.problem, self.changes, self.machine, self.predicted_us)
         return explain(self.breakdown, self.changes)
 
     @property

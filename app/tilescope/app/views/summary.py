@@ -8,6 +8,7 @@ from tilescope.app.scene import Part, Scene
 from tilescope.app.wording import counted, error_text, machine_text, micro, sentence, time_text
 from tilescope.sim import estimate
 from tilescope.sim.explain import WORTH_SAYING, Change
+from tilescope.spec.layers import operation_of
 from tilescope.spec.schedule import Schedule
 
 _BOUND_WORDS = {
@@ -83,7 +84,7 @@ def _bound(scene: Scene) -> Block:
     if (simulation := part.simulation) is None:
         return stat("Bound by", "–", "", "muted", "bound")
     note = f"{counted(simulation.breakdown.tasks, 'task')} on {counted(scene.machine.cores, 'core')}"
-    note = f"in {part.name}, the slowest step" if scene.is_layer else note
+    note = f"in {operation_of(part.name)}, which takes longest" if scene.is_layer else note
     return stat("Bound by", bound_text(simulation.bound), note, "", "bound")
 
 
@@ -111,13 +112,20 @@ def _explanation(scene: Scene) -> Block:
         )
         words = text(sentence(part.refusal).replace("this tile", "This tile", 1), "bad", "explanation")
         return box("sentence", words, nearest if part.nearest_fit else None, key="why")
+    apply = _apply_to_links if part.simulation.bound == "link" else _apply
     offers = [
-        button("apply", "Apply", partial(_apply, part, best), "Make this change", "primary")
+        button("apply", "Apply", partial(apply, part, best), "Make this change", "primary")
         for best in part.simulation.changes[:1]
         if best.saving >= WORTH_SAYING
     ]
     words = text("Step " * scene.is_layer + micro(scene.simulation.explanation), key="explanation")
     return box("sentence", words, *offers, key="why")
+
+
+def _apply_to_links(part: Part, best: Change) -> None:
+    """A layer's collectives share their algorithm and format."""
+    field = "link_dtype" if part.scene.is_layer and best.field == "dtype" else best.field
+    part.desk.change(**{field: best.value})
 
 
 def _apply(part: Part, best: Change) -> None:
