@@ -55,6 +55,8 @@ def test_replay_refuses_what_cannot_fit_and_finishes_the_rest(command):
     assert counts == [3, 2, 1, 942, 0]
     assert found["ttft_ms_mean"] > found["tpot_ms_mean"] > 0
     assert "line 3: it needs 57 pages of 16 tokens, and the pool has 4" in command(line)
+    # Generated requests have no line, and are numbered as their lanes are.
+    assert "request 0: it needs" in command("replay chat --requests 2 --pages 4")
 
 
 def test_replay_saves_a_step_and_sweeps(command):

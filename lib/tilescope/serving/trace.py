@@ -24,7 +24,7 @@ class Trace:
     arrivals: NDArray[np.float64]  # seconds from the first
     prompts: NDArray[np.int32]  # tokens
     outputs: NDArray[np.int32]
-    lines: NDArray[np.int32]  # of the file
+    lines: NDArray[np.int32]  # of the file; in a generated trace, each request's number
     classes: NDArray[np.int16]  # places in `class_names`
     class_names: tuple[str, ...]
     blocks: NDArray[np.int64]  # ids of each prompt's leading blocks, one request after another

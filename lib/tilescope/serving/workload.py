@@ -57,7 +57,7 @@ def generate_trace(workload: Workload, classes: Sequence[RequestClass] = (), see
         arrivals=gaps.cumsum() - gaps[0],
         prompts=prompts,
         outputs=outputs,
-        lines=np.arange(1, count + 1, dtype=np.int32),
+        lines=np.arange(count, dtype=np.int32),
         classes=prefix.astype(np.int16) if classes else np.zeros(count, np.int16),
         class_names=tuple(found.name for found in classes) or ("",),
         blocks=author * MAX_LENGTH + place,

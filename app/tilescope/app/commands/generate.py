@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilescope.app.terminal import Switch, print_json, progress_bar
 from tilescope.app.value_flags import value_flags, value_from
+from tilescope.app.wording import counted
 from tilescope.serving.checkpoint import DEFAULT_CHECKPOINT, open_checkpoint
 from tilescope.serving.classes import load_classes
 from tilescope.serving.pool import PAGE_STATES
@@ -164,7 +165,7 @@ def _closing(frame: Frame) -> str:
     speed = (
         f"Measured on this CPU: {total('output_tokens'):,} tokens in {frame.seconds:.2f} s, prompts included "
         f"({frame.tokens_per_s:,.1f} a second); {total('reused_tokens'):,} prompt tokens reused; "
-        f"{total('preemptions'):,} preemptions{drafts}."
+        f"{counted(total('preemptions'), 'preemption')}{drafts}."
     )
     return "\n".join([*refusals, speed])
 

@@ -136,7 +136,7 @@ def _summary(found: dict[str, Any]) -> list[tuple[str, str]]:
     def optional(name: str, words: str) -> str:
         return words if found[name] else ""
 
-    replicas = found["replicas"]
+    replicas, where = found["replicas"], "request" if found["format"] == "generated" else "line"
     return [
         (
             "Requests",
@@ -145,7 +145,7 @@ def _summary(found: dict[str, Any]) -> list[tuple[str, str]]:
                 "failed_in_trace", f"; {show('failed_in_trace')} failed in the trace and are left out"
             ),
         ),
-        *(("Refused", f"line {one['line']}: {one['reason']}") for one in found["refusals"][:_LISTED]),
+        *(("Refused", f"{where} {one['line']}: {one['reason']}") for one in found["refusals"][:_LISTED]),
         (
             "Simulated",
             f"{show('duration_s', ',.1f')} s on {found['machine']}, in {show('steps')} steps: "

@@ -67,7 +67,7 @@ def result_line(found: Summary) -> Block:
     words = [
         f"{ms_text(1e3 * found['duration_s'])} on {found['machine']}, in {counted(found['steps'], 'step')}.",
         f"The prefix cache held {_share(found['prefix_hit_rate'])} of the prompts' tokens, "
-        f"{_share(found['waste'])} of held slots were unused, and there were "
+        f"and {_share(found['waste'])} of held slots were unused. The replay had "
         f"{counted(found['preemptions'], 'preemption')}.",
         f"The result cache gave {_share(found['result_hit_rate'])} of the answers."
         * bool(found["result_hit_rate"]),
