@@ -169,6 +169,23 @@ def test_the_bound_and_the_advice_are_of_one_step(visit):
     assert page.find("bound")["value"] != "The links" and "attend" in page.find("bound")["note"]
 
 
+def test_apply_spares_the_operations_that_it_would_slow(visit):
+    page = visit(
+        "v=1&machine=a100&op=devices&hidden=4096&inner=16384&algorithm=direct&tile_m=64&tile_n=64", False
+    )
+    before = page.bench.scene
+    page.use("apply", wait=False)
+    after = page.bench.scene
+    assert after.simulation.predicted_us < before.simulation.predicted_us
+    assert [after.parts[name].schedule.tile_n for name in ("gate_up", "down")] == [256, 64]
+
+
+def test_the_experts_table_moves_a_tile_that_is_set_for_one_operation(visit):
+    page = visit("v=1&machine=a100&op=experts&gate_up.tile_m=32", False)
+    page.use("experts_sweep_points", 2, wait=False)
+    assert page.bench.scene.parts["gate_up"].schedule.tile_m == 64
+
+
 def test_a_selected_tile_is_marked_in_the_other_views(visit):
     page = visit()
     page.use("tiles", [5.5, 2.5])

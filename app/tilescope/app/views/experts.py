@@ -94,10 +94,11 @@ def _sweep_card(scene: Scene, present_load: ExpertLoad) -> Block:
     field, switch = desk.option("experts_sweep", "Change", labels, style="segments")
     present = present_load.tile_m if field == "tile_m" else experiment.value_of(field)
     tried = sorted({*_SWEEPS[field][1], present}, key=lambda value: inf if value is None else value)
+    name = scene.parts["gate_up"].flat_name(field) if field == "tile_m" else field
     times = {
-        point.value: point.predicted_us for point in sweep(experiment, field, tried) if point.predicted_us
+        point.value: point.predicted_us for point in sweep(experiment, name, tried) if point.predicted_us
     }
-    changed = {value: experiment.change(**{field: value}) for value in times}
+    changed = {value: experiment.change(**{name: value}) for value in times}
     loads = {value: load for value, each in changed.items() if (load := _load_of(each, scene.machine))}
     if len(loads) < 2:
         words = placeholder("No other value of this setting works with the rest.", 90)
@@ -123,7 +124,7 @@ def _sweep_card(scene: Scene, present_load: ExpertLoad) -> Block:
     compared = table(
         "experts_sweep_points", [*headings, f"The layer, simulated on {machine_text(scene.machine)}"], rows,
         align="r" * len(counts) + "lrll", chosen=values.index(present) if present in values else None,
-        on=lambda place: desk.change(**{field: values[int(place)]}),
+        on=lambda place: desk.change(**{name: values[int(place)]}),
     )  # fmt: skip
     caption = "The rest stay as they are. Click a row to take it."
     if field == "tile_m" and scene.parts["gate_up"].schedule.kernel == "library":

@@ -2,12 +2,16 @@
 
 import math
 from functools import partial
+from typing import Any
 
 from tilescope.app.blocks import Block, box, button, stat, text
 from tilescope.app.scene import Part, Scene
 from tilescope.app.wording import counted, error_text, machine_text, micro, sentence, time_text
+from tilescope.run.result import simulate_experiment
 from tilescope.sim import estimate
 from tilescope.sim.explain import WORTH_SAYING, Change
+from tilescope.spec.errors import InputError
+from tilescope.spec.experiment import Experiment
 from tilescope.spec.layers import operation_of
 from tilescope.spec.schedule import Schedule
 
@@ -136,6 +140,17 @@ def _apply(part: Part, best: Change) -> None:
     fields = alone if as_promised else best.schedule.model_dump(exclude_none=True)
     op, kind = part.problem.op, part.machine.kind
     part.desk.options["part"] = part.name  # so that the controls show what changed
-    part.change_schedule(
-        **{name: value for name, value in fields.items() if Schedule.applies(name, op, kind)}
-    )
+    fields = {name: value for name, value in fields.items() if Schedule.applies(name, op, kind)}
+    if part.scene.is_layer:
+        # A layer's main operations share their schedule, but what helps one may slow the others.
+        own = {f"{operation_of(part.name)}.{name}": value for name, value in fields.items()}
+        shared = {part.flat_name(name): value for name, value in fields.items()}
+        fields = min(shared, own, key=partial(_time_with, part.scene.experiment))
+    part.desk.change(**fields)
+
+
+def _time_with(experiment: Experiment, fields: dict[str, Any]) -> float:
+    try:
+        return simulate_experiment(experiment.change(**fields)).predicted_us
+    except InputError:  # the tile does not suit another operation
+        return math.inf
