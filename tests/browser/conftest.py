@@ -71,7 +71,7 @@ class Browser:
         return self[key].locator(".value").inner_text()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def tab(need_program):
     expect.set_options(timeout=PATIENCE_MS)
     with chromium(need_program(*CHROMIUM)) as browser, running_server() as (_, address):
