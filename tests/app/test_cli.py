@@ -82,9 +82,10 @@ def test_a_models_matmul_and_the_users_tensors(run):
 def test_the_trace_has_simulated_and_measured_slices(run):
     run("--batch 3 --machine ascend910b --trace trace.json")
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
+    names = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
+    assert all(name.endswith(("simulated", "measured")) for name in names.values())
     for label in ("simulated", "measured"):
-        (process,) = [event for event in events if event["ph"] == "M" and label in event["args"]["name"]]
-        slices = [event for event in events if event["ph"] == "X" and event["pid"] == process["pid"]]
+        slices = [event for event in events if event["ph"] == "X" and label in names[event["pid"]]]
         assert slices and all(event["dur"] >= 0 for event in slices)
     assert {event["args"]["sequence"] for event in slices} == {0, 1, 2}
 

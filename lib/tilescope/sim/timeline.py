@@ -92,8 +92,9 @@ class Timeline:
     def perfetto_document(self) -> dict[str, Any]:
         """A core is a process, and a lane is a thread."""
         events: list[dict[str, Any]] = []
+        digits = len(str(max((lane.core for lane in self.lanes), default=0)))  # Perfetto sorts names as text
         for core in dict.fromkeys(lane.core for lane in self.lanes):
-            name = f"{self.machine}, simulated" if core == NONE else f"core {core}"
+            name = f"{self.machine if core == NONE else f'core {core:0{digits}}'}, simulated"
             events.append({"ph": "M", "name": "process_name", "pid": core + 2, "args": {"name": name}})
         for place, lane in enumerate(self.lanes):
             thread = {"ph": "M", "name": "thread_name", "pid": lane.core + 2, "tid": place + 100_000}
