@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -48,6 +49,9 @@ COMMANDS = [
     "run --model llama-3.1-8b --layer devices --tokens {2048} --machine a100",
     "tune --model llama-3.1-8b --batch 4 --kv-len {1024}",
     "tune --m {64} --n 4096 --k 4096 --dtype bf16 --machine h100",
+    "tune --m {64} --n 1024 --k 1024 --dtype f32 --machine h100 --budget 8 --function own.py:measure",
+    "tune --m {64} --n 4096 --k 4096 --dtype bf16 --machine h100 --budget 8 --command 'echo {tile_m}'",
+    "tune --model llama-3.1-8b --batches 1,2,4 --kv-len {256} --cluster ADDRESS",
     "sessions",
     "predict timings{500}.csv --machine h100",
     "calibrate timings{50}.csv --machine h100 -o fitted.toml",
@@ -58,6 +62,10 @@ COMMANDS = [
     "lessons",
     "lessons export 4",
 ]
+OWN_KERNEL = """
+def measure(problem, schedule, tensors):
+    return schedule.tile_m, tensors["x"] @ tensors["w"].T
+"""  # its times are made up, so the row is the tuner's own work
 REAL_COMMANDS = ["generate Tides? --temperature 1 --max-output {8}"]
 
 # The field that grows tenfold comes first. It is also the control that is moved, so every result is new.
@@ -169,7 +177,17 @@ def time_program(name, size, arguments):
     return Row(name, size, taken, f"{'at most ' * inherited}{peak:.2f} GB, {cpu:.1f} s of CPU")
 
 
+@contextmanager
+def two_workers():
+    """The address of a Dask scheduler on loopback."""
+    from distributed import LocalCluster
+
+    with LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0") as cluster:
+        yield cluster.scheduler_address
+
+
 def time_commands(wanted, real):
+    Path("own.py").write_text(OWN_KERNEL)
     for code in ("pass", "import tilescope", "from tilescope import paged_attention"):
         if wanted(name := f"python -c {shlex.quote(code)}"):
             yield time_program(name, "", [sys.executable, "-c", code])
@@ -184,7 +202,8 @@ def time_commands(wanted, real):
             for kind, number in re.findall(r"(timings|outputs)(\d+)", words):
                 {"timings": write_timings, "outputs": write_outputs}[kind](int(number))
             print(f"Timing tilescope {words}…", file=sys.stderr, flush=True)
-            yield time_program(label, size, [*TILESCOPE, *words.split()])
+            with two_workers() if "ADDRESS" in words else nullcontext("") as address:
+                yield time_program(label, size, [*TILESCOPE, *shlex.split(words.replace("ADDRESS", address))])
 
 
 class Pages:
