@@ -38,7 +38,7 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
-#if defined(TS_AVX512)
+#if defined(TS_AVX512) || defined(TS_AVX512BW)
 #define LANES 16
 #elif defined(TS_AVX2)
 #define LANES 8
@@ -78,9 +78,8 @@ INLINE vf v_abs(vf v) { return (vf)((vi)v & 0x7fffffff); }
 INLINE vf v_with_sign(vf magnitude, vf sign) { return (vf)((vu)magnitude | ((vu)sign & 0x80000000u)); }
 INLINE vf v_float(vi v) { return __builtin_convertvector(v, vf); }
 
-#if defined(TS_AVX512) /* ---------------------------------------------------------------- with VNNI */
+#if defined(TS_AVX512) || defined(TS_AVX512BW) /* ------------------------------ with and without VNNI */
 #include <immintrin.h>
-#define ISA_NAME "avx512"
 
 INLINE vf v_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vf v_max(vf a, vf b) { return _mm512_max_ps(a, b); }
@@ -101,6 +100,8 @@ INLINE vf v_lookup_pair(vf a, vf b, vi index) { return _mm512_permutex2var_ps(a,
 INLINE vf v_evens(vf a, vf b) { return v_lookup_pair(a, b, 2 * v_lane()); }
 INLINE vf v_odds(vf a, vf b) { return v_lookup_pair(a, b, 2 * v_lane() + 1); }
 
+#ifdef TS_AVX512
+#define ISA_NAME "avx512"
 #define DOT_DEPTH 4
 #define DOT_BIAS 128
 #define NIBBLE_RUN 65536
@@ -109,6 +110,19 @@ INLINE vi v_load_dot(const void *from) { return (vi)v_load(from); }
 INLINE vi v_dot(vi sum, vi w, vi x) { return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
 INLINE vi v_nibble_dot(vi sum, vi w, vi x) { return v_dot(sum, w, x); }
 INLINE vi v_nibble_total(vi sum) { return sum; }
+#else /* Integers go as in AVX2, below. */
+#define ISA_NAME "avx512bw"
+#define DOT_DEPTH 2
+#define DOT_BIAS 0
+#define NIBBLE_RUN 32
+typedef int16_t dot_input;
+INLINE vi v_load_dot(const void *from) { return (vi)v_load_i8_pair(from); }
+INLINE vi v_dot(vi sum, vi w, vi x) { return (vi)((vu)sum + (vu)_mm512_madd_epi16((__m512i)w, (__m512i)x)); }
+INLINE vi v_nibble_dot(vi sum, vi w, vi x) {
+    return (vi)((vpair)sum + (vpair)_mm512_maddubs_epi16((__m512i)w, (__m512i)x));
+}
+INLINE vi v_nibble_total(vi sum) { return (vi)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
+#endif
 
 #elif defined(TS_AVX2) /* ---------------------------------------------------------- with FMA and F16C */
 #include <immintrin.h>

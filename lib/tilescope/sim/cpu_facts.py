@@ -12,7 +12,7 @@ from tilescope.spec.machine import Machine
 from tilescope.spec.machine_files import load_machine
 
 WHILE_BUSY = "measured while other programs ran"
-_LANES = {"avx2": 8, "avx512": 16}  # floats in a vector; other builds have 4
+_LANES = {"avx2": 8, "avx512bw": 16, "avx512": 16}  # floats in a vector; other builds have 4
 
 
 def _sysctl(name: str) -> str:
