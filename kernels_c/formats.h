@@ -41,7 +41,9 @@ INLINE vf decode_int4(const uint8_t *from) {
     memcpy(words, from, LANES / 2);
     vu word = words[0] + (vu){0};
     if (LANES > 8) word = (vu)v_select(v_lane() < 8, (vf)word, (vf)(words[1] + (vu){0}));
-    return v_float((vi)(word >> (vu)(4 * (v_lane() & 7))) & 15);
+    vi codes = (vi)(word >> (vu)(4 * (v_lane() & 7)));
+    /* With 16 lanes, a lookup reads just the low four bits of its index, and converts them in one go. */
+    return LANES == 16 ? v_lookup(v_float(v_lane()), codes) : v_float(codes & 15);
 }
 
 /* LANES codes as floats, before any scale. fp8 comes only in pairs. */

@@ -78,7 +78,7 @@ INLINE void integer_run(int bits, int rows, const panel_tile *tile, int64_t firs
     vi sums[6][2];
     UNROLL for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = (vi){0};
     for (int64_t step = begin; step < end; step++) {
-        prefetch_step(bits, tile, step);
+        if (first_row == 0) prefetch_step(bits, tile, step); /* asking again would only crowd L1 */
         integer_step(bits, rows, sums, tile->codes + step * step_bytes(bits),
                      x + step * STEP * input_bytes(bits, true), tile->x_stride);
     }

@@ -182,7 +182,7 @@ INLINE void broadcast_block(int items, int across, const broadcast_operands *in,
 
 /* Leftover items go to smaller instances of the same block. */
 INLINE void broadcast_items(int across, broadcast_operands in, int64_t items, prefetcher *fetcher) {
-    const int whole = BROADCAST_SUMS / across;
+    const int whole = LANES == 16 ? BROADCAST_SUMS : BROADCAST_SUMS / across; /* AVX-512 has 32 registers */
     int64_t rest = items % whole, blocks = items / whole + rest / 4 + rest / 2 % 2 + rest % 2;
     prefetch_cursor ahead = prefetch_take(fetcher, blocks * (in.steps / TURN_STEPS) * TURN_LINES);
     int64_t item = 0;
@@ -201,7 +201,8 @@ void broadcast_product(broadcast_operands in, int64_t items, int lanes, prefetch
     by_step.step_stride = by_item.item_stride = 1;
     if (lanes == PANEL && along_rows) broadcast_items(2, by_step, items, ahead);
     else if (lanes == PANEL) broadcast_items(2, by_item, items, ahead);
-    else broadcast_items(1, in, items, ahead);
+    else if (along_rows) broadcast_items(1, by_step, items, ahead);
+    else broadcast_items(1, by_item, items, ahead);
 }
 
 /* ---- Few rows ---- */

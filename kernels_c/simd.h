@@ -117,9 +117,17 @@ INLINE vi v_nibble_total(vi sum) { return sum; }
 #define NIBBLE_RUN 32
 typedef int16_t dot_input;
 INLINE vi v_load_dot(const void *from) { return (vi)v_load_i8_pair(from); }
-INLINE vi v_dot(vi sum, vi w, vi x) { return (vi)((vu)sum + (vu)_mm512_madd_epi16((__m512i)w, (__m512i)x)); }
+INLINE vi v_kept(vi sum) { /* stops GCC from regrouping the additions, which spills the products */
+#ifdef __AVX512F__
+    __asm__ volatile("" : "+v"(sum));
+#endif
+    return sum;
+}
+INLINE vi v_dot(vi sum, vi w, vi x) {
+    return v_kept((vi)((vu)sum + (vu)_mm512_madd_epi16((__m512i)w, (__m512i)x)));
+}
 INLINE vi v_nibble_dot(vi sum, vi w, vi x) {
-    return (vi)((vpair)sum + (vpair)_mm512_maddubs_epi16((__m512i)w, (__m512i)x));
+    return v_kept((vi)((vpair)sum + (vpair)_mm512_maddubs_epi16((__m512i)w, (__m512i)x)));
 }
 INLINE vi v_nibble_total(vi sum) { return (vi)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
 #endif

@@ -23,6 +23,7 @@ _UNSPLIT_TASKS = 64  # a sequence with more query tiles times KV heads than this
 _WIDE_HEADS = 384  # Q plus output columns; past this, 256 rows of them crowd a 512 KiB L2
 _STREAMED_ROWS = 4  # so few rows only stream float weights, which goes fastest in long stretches
 _LONGEST_STRETCH = 1536  # rows of weights
+_PACKED_STRETCH = 8192  # inputs; an AVX-512 panel of them and the prefetched next one fill half a 1 MiB L2
 _WIDEST_PLAIN = 512  # columns; each task transposes its rows of x, which then costs about 2% of it
 
 
@@ -87,7 +88,8 @@ def _matmul(problem: Matmul, threads: int) -> Schedule:
         tile_n = min(1024 if problem.transpose_w else 256, round_up(ceil_div(problem.n, column_tasks), 64))
     # Long stretches of weights stream fastest, but a decoded tile must stay in L2, and a few rows in L1.
     is_cached = problem.activation_bits > 8 and tile_m > (_STREAMED_ROWS if is_plain else FEW_ROWS)
-    tile_k = 1024 if is_cached else 16384 if tile_m <= _STREAMED_ROWS else 4096
+    stretch = 16384 if problem.weight_bits > 8 else _PACKED_STRETCH
+    tile_k = 1024 if is_cached else stretch if tile_m <= _STREAMED_ROWS else 4096
     # An expert with one row tile has its weights read from end to end.
     order = "rows" if problem.expert_rows and longest == tile_m else "columns"
     return Schedule(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, split_k=0, order=order, swizzle=1)
