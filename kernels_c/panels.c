@@ -17,8 +17,7 @@ void tile_lay_out(stored_tile *tile, arena *memory, const ts_plane *plane, int w
     int pairs = (int)ceil_div(width, PANEL), format = plane->format, chunk = plane->chunk;
     bool chunked = is_chunked(plane);
     /* A pair lies within a chunk, or each of its vectors is a chunk. */
-    bool straddles =
-        chunked && chunk == LANES && format != TS_FP8 && pairs * PANEL <= round_up(plane->width, chunk);
+    bool straddles = chunked && chunk == LANES && format != TS_FP8;
     bool in_place = chunked ? chunk % PANEL == 0 || straddles : width >= PANEL;
     *tile = (stored_tile){
         .plane = plane,
@@ -29,6 +28,7 @@ void tile_lay_out(stored_tile *tile, arena *memory, const ts_plane *plane, int w
         .gap = straddles ? plane->chunk_stride : format_bytes(format, LANES),
     };
     if (in_place && !chunked) tile->last_column = (int)round_up(width, format == TS_INT4 ? 2 : 1) - PANEL;
+    if (straddles) tile->last_column = (int)least(tile->last_column, round_up(plane->width, chunk) - PANEL);
     tile->offsets = arena_take(memory, (pairs + 1) * sizeof *tile->offsets);
     tile->rows = arena_take(memory, (keys + KEY_PADDING) * sizeof *tile->rows);
     if (!in_place) {
