@@ -43,7 +43,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 -mavx2 -mfma -mf16c)
   if(TS_EMULATE_AVX512)
     foreach(name avx512 avx512bw)
-      add_isa(${name} -mavx2 -mfma -mf16c)
+      add_isa(${name} -mavx2 -mfma -mf16c -Wno-pass-failed) # Clang cannot follow all of SIMDe's loop hints
       target_include_directories(${name} SYSTEM BEFORE PRIVATE ${TS_EMULATE_AVX512})
     endforeach()
     target_compile_definitions(_native PRIVATE TS_EMULATE_AVX512)

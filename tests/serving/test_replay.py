@@ -118,7 +118,7 @@ def test_a_refused_request_is_named_and_the_others_finish():
     prompts[[2, 5, 7]] = 100_000, 0, 2_000_000
     found = figures(replace(CHAT, prompts=prompts), pages=400)
     assert (found["finished"], found["refused"]) == (57, 3)
-    assert [refusal["line"] for refusal in found["refusals"]] == [3, 6, 8]
+    assert [refusal["line"] for refusal in found["refusals"]] == [2, 5, 7]
     for refusal, words in zip(
         found["refusals"], ("the pool has 400", "empty", "max_context is 131,072"), strict=True
     ):
