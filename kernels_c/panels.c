@@ -1,7 +1,7 @@
 /* See panels.h. A narrow panel and its output are [vector][row][LANES]; a wide one is [column][row]. */
 #include "panels.h"
 
-#define BROADCAST_SUMS 12 /* + 2 vectors + 1 broadcast = 15 of AVX2's 16 registers */
+#define BROADCAST_SUMS 12 /* + 2 vectors + 1 broadcast = 15 of AVX2's 16 registers; AVX-512 fits twice */
 #define TURN_STEPS 4      /* of a broadcast block, between prefetches */
 #define TURN_LINES 2      /* enough for 16 rows on a 16-bit cache */
 #define OUTPUT_KEYS 64    /* that a narrow panel sums at a time, so that they stay in L1 */

@@ -6,7 +6,7 @@
  *   v_add_product(sum, a, b)   the same, for a sum that should stay in its register
  *   v_max(a, b), v_min(a, b)   a NaN in b comes through; one in a may not
  *   v_sqrt, v_round            the latter to the nearest integer, ties to even
- *   v_lookup(v, index)         lane i of the result is v[index[i]]
+ *   v_lookup(v, index)         lane i of the result is v[index[i]]; with 16 lanes, v[index[i] & 15]
  *   v_evens(a, b), v_odds      every other lane of a, then of b
  *   v_from_half, v_to_half     float16 bits
  *   v_load_i8, v_load_i8_pair  one byte into each 32-bit lane, or each 16-bit one

@@ -12,7 +12,6 @@ from tilescope.spec.machine import Machine
 from tilescope.spec.machine_files import load_machine
 
 WHILE_BUSY = "measured while other programs ran"
-_LANES = {"avx2": 8, "avx512bw": 16, "avx512": 16}  # floats in a vector; other builds have 4
 
 
 def _sysctl(name: str) -> str:
@@ -52,7 +51,9 @@ def _cache_kib() -> list[float]:
 @cache
 def nominal_cpu(isa: str, threads: int) -> Machine:
     """This CPU's sizes, with rates that have not been measured."""
-    nominal, lanes = load_machine("cpu"), _LANES.get(isa, 4)
+    from tilescope.kernels.native import build  # only this CPU needs the compiled module
+
+    nominal, lanes = load_machine("cpu"), build(isa).panel // 2  # a panel is two vectors of floats
     facts: dict[str, float] = {"cores": threads, "panel_rows": 2 * lanes}
     facts |= {
         name: getattr(nominal, name) * lanes / 8 for name in ("matrix_macs", "vector_lanes", "exp_lanes")
