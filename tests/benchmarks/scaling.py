@@ -21,17 +21,18 @@ import tilescope as ts
 
 CORES = sorted(os.sched_getaffinity(0))
 COUNTS = sorted({len(CORES)} | {4**power for power in range(4) if 4**power < len(CORES)})
-ROUNDS = 3
+ROUNDS = 7
 
 
-def milliseconds(case, isa, counts):
-    """The median on each number of cores. The calls take their threads from the cores that they may use."""
-    seconds, turns = {threads: [] for threads in counts}, count()
-    with ts.use_isa(isa):
-        _, call = next(contenders(with_tilescope, case, None))
-        for threads in counts * ROUNDS:
-            os.sched_setaffinity(0, CORES[:threads])
-            seconds[threads] += take_turn(call, case, turns)
+def milliseconds(case, settings):
+    """The median of each (instruction set, cores). They take turns, since a shared host's speed drifts."""
+    seconds, calls, turns = {setting: [] for setting in settings}, {}, count()
+    for isa, threads in settings * ROUNDS:
+        os.sched_setaffinity(0, CORES[:threads])  # a call takes its threads from the cores that it may use
+        with ts.use_isa(isa):
+            if isa not in calls:
+                _, calls[isa] = next(contenders(with_tilescope, case, None))
+            seconds[isa, threads] += take_turn(calls[isa], case, turns)
     return [1e3 * median(times) for times in seconds.values()]
 
 
@@ -46,13 +47,15 @@ def main(only):
     for name, case, *_ in NAMED:
         if not any(word in name for word in only or [""]):
             continue
-        times, (kind, operations) = milliseconds(case, widest, COUNTS), case.operations
+        settings = [(widest, threads) for threads in COUNTS] + [(isa, len(CORES)) for isa in narrower]
+        found, (kind, operations) = milliseconds(case, settings), case.operations
+        times = found[: len(COUNTS)]
         least = 1e3 * max(case.memory_bytes / limits["memory"], operations / limits[kind])
         cells = [f"{took:.3f}" for took in times] + [
             f"{times[0] / times[-1]:.1f}x",
             f"{least / times[-1]:.0%}",
         ]
-        cells += [f"{milliseconds(case, isa, COUNTS[-1:])[0] / times[-1]:.2f}x" for isa in narrower]
+        cells += [f"{took / times[-1]:.2f}x" for took in found[len(COUNTS) :]]
         print(f"{name:18}", *(f"{cell:>9}" for cell in cells), flush=True)
 
 
